@@ -1,0 +1,1 @@
+"""The Tokenway router: the process around the pipeline."""

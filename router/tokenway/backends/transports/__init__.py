@@ -1,0 +1,1 @@
+"""Ways to carry a server-streaming gRPC call."""
