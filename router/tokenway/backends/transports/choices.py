@@ -1,0 +1,9 @@
+"""The transports by the names that `--grpc-transport` takes."""
+
+from collections.abc import Callable
+
+from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.transports.grpcio import GrpcioTransport
+from tokenway.backends.transports.interface import Transport
+
+TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {"grpcio": GrpcioTransport}

@@ -1,0 +1,147 @@
+"""The reference transport, on grpc.aio. It also carries the unary control calls."""
+
+import asyncio
+import ssl
+from functools import cached_property
+from pathlib import Path
+
+import grpc
+from grpc import StatusCode
+
+from tokenway.backends.transports.endpoint import ClientTls, Endpoint
+from tokenway.backends.transports.failures import TRANSPORT_CLOSED, listener_failure, report_close
+from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener, Stream
+
+_CHANNEL_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+    "grpc.enable_http_proxy": 0,
+    "grpc.service_config_disable_resolution": 1,
+    # In the shared pool, a new transport would inherit the back-off of an old one.
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 800,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+    # A default server hangs up on pings less than five minutes apart while it sends nothing.
+    "grpc.keepalive_time_ms": 310_000,
+    # Probing grows every stream's window to megabytes, which a paused call would then hold.
+    "grpc.http2.bdp_probe": 0,
+}
+
+
+class GrpcioTransport:
+    """Calls through one grpc.aio channel, with a task for each open call."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._credentials = _credentials(endpoint.tls) if endpoint.tls else None
+        self._readers: dict[asyncio.Task[None], _GrpcioStream] = {}
+        self._closed = False
+
+    def open(self, method: str, request: bytes, listener: Listener) -> Stream:
+        stream = _GrpcioStream(listener)
+        if self._closed:
+            asyncio.get_running_loop().call_soon(stream.end, *TRANSPORT_CLOSED)
+            return stream
+        start: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(method)
+        reader = stream.start(start(request, metadata=self._endpoint.metadata))
+        self._readers[reader] = stream
+        reader.add_done_callback(self._readers.pop)
+        return stream
+
+    async def call(self, method: str, request: bytes, timeout: float) -> bytes:
+        """Make a unary call. Every failure is a `grpc.aio.AioRpcError`."""
+        if self._closed:
+            raise _closed_error()
+        start: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
+        try:
+            return await start(request, timeout=timeout, metadata=self._endpoint.metadata)
+        except asyncio.CancelledError:
+            # Closing a channel cancels its calls, which must not look like the caller's own end.
+            task = asyncio.current_task()
+            if task is not None and not task.cancelling():
+                raise _closed_error() from None
+            raise
+
+    async def close(self) -> None:
+        self._closed = True
+        for stream in self._readers.values():
+            asyncio.get_running_loop().call_soon(stream.end, *TRANSPORT_CLOSED)
+        if self._readers:
+            await asyncio.wait(self._readers)
+        if "_channel" in vars(self):
+            await self._channel.close()
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        """Made on first use, since a channel belongs to the loop that is running then."""
+        # Despite its name, this option is the time that one attempt to connect may take.
+        patience = {"grpc.min_reconnect_backoff_ms": round(self._endpoint.connect_timeout * 1000)}
+        options = list((_CHANNEL_OPTIONS | patience).items())
+        target = f"dns:///{self._endpoint.authority}"
+        if self._credentials is None:
+            return grpc.aio.insecure_channel(target, options)
+        return grpc.aio.secure_channel(target, self._credentials, options)
+
+
+class _GrpcioStream:
+    __slots__ = ("_flowing", "_listener", "_reader")
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener: Listener | None = listener
+        self._reader: asyncio.Task[None] | None = None
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+
+    def start(self, call: "grpc.aio.UnaryStreamCall[bytes, bytes]") -> asyncio.Task[None]:
+        self._reader = asyncio.create_task(self._read(call))
+        # Not a `finally` in the task, which never runs if it is cancelled before its first step.
+        self._reader.add_done_callback(lambda _: call.cancel())
+        return self._reader
+
+    def cancel(self) -> None:
+        self._listener = None
+        if self._reader is not None:
+            self._reader.cancel()
+            self._reader = None
+
+    def pause(self) -> None:
+        self._flowing.clear()
+
+    def resume(self) -> None:
+        self._flowing.set()
+
+    def end(self, code: StatusCode, details: str) -> None:
+        listener = self._listener
+        self.cancel()
+        if listener is not None:
+            report_close(listener, code, details)
+
+    async def _read(self, call: "grpc.aio.UnaryStreamCall[bytes, bytes]") -> None:
+        try:
+            while self._listener is not None and isinstance(message := await call.read(), bytes):
+                try:
+                    self._listener.on_message(message)
+                except Exception as error:
+                    self.end(*listener_failure(error))
+                    return
+                await self._flowing.wait()
+            self.end(await call.code(), await call.details() or "")
+        except grpc.aio.AioRpcError as error:
+            self.end(error.code(), error.details() or "")
+
+
+def _closed_error() -> grpc.aio.AioRpcError:
+    code, details = TRANSPORT_CLOSED
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details, "")
+
+
+def _credentials(tls: ClientTls) -> grpc.ChannelCredentials:
+    tls.context()  # grpcio would not notice a bad file before it connects, nor say which it is
+    # Left alone, grpcio trusts a list of its own rather than the system's.
+    authorities = tls.ca_paths or filter(None, [ssl.get_default_verify_paths().cafile])
+    roots = b"\n".join(Path(path).read_bytes() for path in authorities) or None
+    if not tls.cert_path:
+        return grpc.ssl_channel_credentials(roots)
+    key = Path(tls.key_path or tls.cert_path).read_bytes()
+    return grpc.ssl_channel_credentials(roots, key, Path(tls.cert_path).read_bytes())
