@@ -10,11 +10,17 @@ from grpc import StatusCode
 
 from tokenway.backends.transports.endpoint import ClientTls, Endpoint
 from tokenway.backends.transports.failures import TRANSPORT_CLOSED, listener_failure, report_close
-from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener, Stream
+from tokenway.backends.transports.interface import (
+    MAX_HEADER_BYTES,
+    MAX_MESSAGE_BYTES,
+    Listener,
+    Stream,
+)
 
 _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+    "grpc.max_metadata_size": MAX_HEADER_BYTES,
     "grpc.enable_http_proxy": 0,
     "grpc.service_config_disable_resolution": 1,
     # In the shared pool, a new transport would inherit the back-off of an old one.

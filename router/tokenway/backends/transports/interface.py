@@ -5,6 +5,8 @@ from typing import Protocol
 from grpc import StatusCode
 
 MAX_MESSAGE_BYTES = 256 * 1024 * 1024
+# Generous, since the details of an error travel in the trailers and can quote a request.
+MAX_HEADER_BYTES = 1024 * 1024
 
 
 class Listener(Protocol):

@@ -1,0 +1,110 @@
+"""The calls to one server, spread over as few connections as its stream limit allows."""
+
+import asyncio
+import contextvars
+from collections import deque
+from functools import cache, partial
+
+from grpc import StatusCode
+
+from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.transports.failures import TRANSPORT_CLOSED
+from tokenway.backends.transports.http2.call import Call, too_large
+from tokenway.backends.transports.http2.headers import request_block
+from tokenway.backends.transports.http2.link import Link
+from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener, Stream
+
+MAX_ATTEMPTS = 4
+
+
+class Http2Transport:
+    """A call that finds no room waits for a new connection, never for another call to end."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._tls = endpoint.tls.context(alpn=["h2"]) if endpoint.tls else None
+        self._header_block = cache(partial(request_block, endpoint))
+        self._links: list[Link] = []
+        self._waiting: deque[Call] = deque()
+        self._connecting: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def open(self, method: str, request: bytes, listener: Listener) -> Stream:
+        call = Call(self._header_block(method), request, listener)
+        if len(request) > MAX_MESSAGE_BYTES:
+            asyncio.get_running_loop().call_soon(call.end, *too_large("the request", len(request)))
+            return call
+        for link in self._links:
+            if link.connection.has_room:
+                link.connection.open(call)
+                return call
+        self._wait_for_connection(call)
+        return call
+
+    async def close(self) -> None:
+        self._closed = True
+        for link in self._links:
+            link.drop(TRANSPORT_CLOSED[1])
+        self._fail_waiting(*TRANSPORT_CLOSED)
+        if self._connecting is not None:
+            self._connecting.cancel()
+            await asyncio.wait([self._connecting])
+        if self._links:
+            await asyncio.wait([link.lost for link in self._links])
+
+    def on_ready(self, link: Link) -> None:
+        while self._waiting and link.connection.has_room:
+            call = self._waiting.popleft()
+            if call.listener is not None:
+                link.connection.open(call)
+
+    def on_refused(self, call: Call, details: str) -> None:
+        if call.attempts < MAX_ATTEMPTS:
+            self._wait_for_connection(call)
+        else:
+            call.end(StatusCode.UNAVAILABLE, f"refused {call.attempts} times: {details}")
+
+    def on_idle(self, link: Link) -> None:
+        """One idle connection is kept, so that load around the limit does not churn them."""
+        others = (other.connection for other in self._links if other is not link)
+        if link.connection.retired or any(other.has_room and not other.calls for other in others):
+            link.drop(link.connection.goaway_note or "the connection was no longer needed")
+
+    def _wait_for_connection(self, call: Call) -> None:
+        self._waiting.append(call)
+        if self._closed:
+            self._fail_waiting(*TRANSPORT_CLOSED)
+        elif self._connecting is None or self._connecting.done():
+            # A connection serves every caller, and must not inherit the first one's context.
+            context = contextvars.Context()
+            self._connecting = asyncio.create_task(self._connect_for_waiting(), context=context)
+
+    def _fail_waiting(self, code: StatusCode, details: str) -> None:
+        while self._waiting:
+            asyncio.get_running_loop().call_soon(self._waiting.popleft().end, code, details)
+
+    async def _connect_for_waiting(self) -> None:
+        while self._waiting:
+            try:
+                await self._connect()
+            except Exception as error:  # a bad name or port is not even an OSError
+                reason = str(error) or f"not ready within {self._endpoint.connect_timeout:g} s"
+                details = f"cannot connect to {self._endpoint.authority}: {reason}"
+                self._fail_waiting(StatusCode.UNAVAILABLE, details)
+
+    async def _connect(self) -> None:
+        """Return once the server's settings allow a call. gRPC resets streams sent before."""
+        link = Link(self)
+        try:
+            async with asyncio.timeout(self._endpoint.connect_timeout):
+                await asyncio.get_running_loop().create_connection(
+                    lambda: link, self._endpoint.host, self._endpoint.port, ssl=self._tls
+                )
+                self._links.append(link)
+                link.lost.add_done_callback(lambda _: self._links.remove(link))
+                await asyncio.wait([link.ready, link.lost], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if not link.ready.done():
+                link.drop("the connection was given up")
+        if not link.ready.done():
+            raise ConnectionError(link.lost.result())
