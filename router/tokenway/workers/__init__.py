@@ -1,0 +1,1 @@
+"""`tokenway worker`: the embedded model and the simulator, behind SGLang's gRPC protocol."""

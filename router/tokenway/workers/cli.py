@@ -1,0 +1,41 @@
+"""The `tokenway worker` command. Nothing heavy is imported until it runs."""
+
+import argparse
+import logging
+import os
+import signal
+
+from tokenway.workers.flags import SIMULATOR_FLAGS, WORKER_FLAGS
+
+_LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine",
+        choices=("embedded", "sim"),
+        default="embedded",
+        help="a real model on the CPU, or the simulator (default: embedded)",
+    )
+    parser.add_argument("--log-level", choices=_LOG_LEVELS, default="info", type=str.lower)
+    # A flag that is not given stays out of the namespace: the settings classes hold the defaults.
+    for title, flags in ("worker", WORKER_FLAGS), ("with --engine sim", SIMULATOR_FLAGS):
+        group = parser.add_argument_group(title)
+        for flag, options in flags.items():
+            group.add_argument(flag, default=argparse.SUPPRESS, **options)
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.basicConfig(
+        level=args.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
+    )
+    # gRPC's core would print its own account of a port that is taken.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Until the event loop takes the signals over, both interrupt the loading of the model.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from tokenway.workers.process import run_worker
+
+        return run_worker(args)
+    except KeyboardInterrupt:
+        return 0

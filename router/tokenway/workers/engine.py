@@ -1,0 +1,40 @@
+"""What a worker needs from an engine."""
+
+from typing import Protocol
+
+from tokenway.workers.generation import Generation
+from tokenway.workers.model_card import ModelCard
+from tokenway.workers.outputs import Prefilled
+
+
+class Sequence(Protocol):
+    """One request inside an engine. It starts with `prefill`, or with `import_state`."""
+
+    async def prefill(self) -> Prefilled:
+        """Reads the prompt and picks the first token."""
+
+    async def decode(self) -> None:
+        """Extends the generation, which holds the first token, until it takes no more."""
+
+    def export_state(self) -> bytes:
+        """The prompt's KV cache, for the decode worker."""
+
+    def import_state(self, state: bytes) -> None:
+        """Takes a prefill worker's `export_state`. Raises ValueError if it does not fit."""
+
+    def uncached_tokens(self) -> int:
+        """How much of the prompt is still to be computed."""
+
+    def release(self) -> None:
+        """Called once, however the request ended."""
+
+
+class Engine(Protocol):
+    card: ModelCard
+    token_capacity: int
+
+    def admit(self, generation: Generation) -> Sequence:
+        """Takes a request on, or raises RequestError."""
+
+    def flush_cache(self) -> None:
+        """Forgets every cached prefix."""

@@ -1,0 +1,84 @@
+"""The flags of `tokenway worker`, as arguments to `add_argument`. Names follow SGLang's."""
+
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from typing import Any
+
+from tokenway.workers.settings import WorkerSettings
+from tokenway.workers.simulator.faults import Fault, parse_fault
+from tokenway.workers.simulator.settings import SimulatorSettings
+
+_WORKER, _SIMULATOR = WorkerSettings(), SimulatorSettings()
+
+
+def _number(kind: Callable[[str], float], low: float, high: float = 2**31 - 1) -> dict[str, Any]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise ArgumentTypeError(f"{text} is not from {low} to {high}")
+        return value
+
+    return {"type": number, "metavar": "N"}
+
+
+def _fault(text: str) -> Fault:
+    try:
+        return parse_fault(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+WORKER_FLAGS: dict[str, dict[str, Any]] = {
+    "--host": {"help": f"the address to listen on (default: {_WORKER.host})"},
+    "--port": _number(int, 0, 65535) | {"help": f"0 picks a free one (default: {_WORKER.port})"},
+    "--model-path": {"help": f"a folder or a hub name (default: {_WORKER.model_path})"},
+    "--tokenizer-path": {"help": "a folder or a hub name (default: the model's)"},
+    "--served-model-name": {"help": "the name to report (default: --model-path)"},
+    "--context-length": _number(int, 7) | {"help": "in tokens (default: the model's)"},
+    "--weight-version": {"help": f"the version to report (default: {_WORKER.weight_version})"},
+    "--skip-tokenizer-init": {
+        "action": "store_true",
+        "help": "load no tokenizer, and so refuse min_new_tokens",
+    },
+    "--stream-interval": _number(int, 1)
+    | {"help": f"tokens in a chunk, unless the request says (default: {_WORKER.stream_interval})"},
+    "--complete-repeats": {
+        "choices": ("last-chunk", "everything"),
+        "help": "what ends a stream: as in SGLang's Python servicer (default), or its Rust one",
+    },
+    "--random-seed": _number(int, 0) | {"help": "for sampling, and for the rates of faults"},
+    "--disaggregation-mode": {
+        "choices": ("null", "prefill", "decode"),
+        "help": "the worker's role in a pair (default: null, a single worker)",
+    },
+    "--disaggregation-bootstrap-port": _number(int, 0, 65535)
+    | {"help": f"where prefill meets decode (default: {_WORKER.disaggregation_bootstrap_port})"},
+    "--disaggregation-timeout": _number(float, 0)
+    | {"help": f"seconds a leg waits for the other (default: {_WORKER.disaggregation_timeout:g})"},
+}
+
+SIMULATOR_FLAGS: dict[str, dict[str, Any]] = {
+    "--prefill-tokens-per-second": _number(float, 0)
+    | {"help": "for uncached tokens, one prompt at a time (default: 0, no limit)"},
+    "--decode-step-seconds": _number(float, 0)
+    | {"help": "a step gives each running request a token (default: 0, no limit)"},
+    "--decode-seconds-per-request": _number(float, 0)
+    | {"help": "what each running request adds to a step (default: 0)"},
+    "--page-size": _number(int, 1)
+    | {"help": f"tokens in a block of the prefix cache (default: {_SIMULATOR.page_size})"},
+    "--max-total-tokens": _number(int, 1)
+    | {"help": f"the prefix cache's capacity (default: {_SIMULATOR.max_total_tokens})"},
+    "--default-max-new-tokens": _number(int, 1)
+    | {"help": f"for requests that set no limit (default: {_SIMULATOR.default_max_new_tokens})"},
+    "--mean-reply-tokens": _number(int, 1)
+    | {"help": "emit EOS after so many tokens on average (default: never)"},
+    "--vocab-size": _number(int, 2, 2**24)
+    | {"help": "simulate a model that has no files; its last id is EOS"},
+    "--fault": {
+        "action": "append",
+        "dest": "faults",
+        "type": _fault,
+        "metavar": "KIND[,FIELD=VALUE...]",
+        "help": "refuse, fail, hang, truncate or exit, with after_tokens, rate, code, message and "
+        "role, as in fail,after_tokens=5,rate=0.1; may be repeated",
+    },
+}

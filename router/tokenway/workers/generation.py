@@ -1,0 +1,112 @@
+"""The output of one request: an engine extends it, and a reader takes it in chunks."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Iterator
+from itertools import chain, repeat
+
+from tokenway.workers.job import Job
+from tokenway.workers.model_card import ModelCard
+from tokenway.workers.outputs import Finish, Prefilled, Tokens
+from tokenway.workers.settings import WorkerSettings
+
+_NEVER = sys.maxsize
+
+
+class Generation:
+    def __init__(self, job: Job, card: ModelCard, settings: WorkerSettings) -> None:
+        self.job = job
+        self.role = settings.disaggregation_mode
+        self.prefilled: Prefilled | None = None
+        self.output = Tokens()
+        self.finish: Finish | None = None
+        self.halted = False
+        """No more tokens will be taken."""
+        self.stop_ids = frozenset((*job.stopping.stop_token_ids, *card.eos_ids))
+
+        # An engine may change these three while it admits the request.
+        self.budget = 1 if self.role == "prefill" else card.context_length - len(job.prompt)
+        if job.stopping.max_new_tokens is not None:
+            self.budget = min(self.budget, job.stopping.max_new_tokens)
+        self.cutoff = _NEVER
+        """The output halts at this length without finishing."""
+        interval = job.stream_interval or settings.stream_interval
+        self.chunk_sizes: Iterator[int] = chain([1], repeat(interval))
+
+        self._error: BaseException | None = None
+        self._wake_reader_at = _NEVER
+        self._progress = asyncio.Event()
+        self._closed = asyncio.Event()
+
+    @property
+    def room_left(self) -> int:
+        return min(self.budget, self.cutoff) - len(self.output.ids)
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether the next token may be one of `stop_ids`."""
+        return len(self.output.ids) >= self.job.stopping.min_new_tokens
+
+    def begin(self, prefilled: Prefilled) -> None:
+        self.prefilled = prefilled
+        if self.budget == 0:
+            # A request that only scores its prompt still learns about the token after it.
+            self.output.selected += prefilled.first_token.selected
+        self.extend(prefilled.first_token)
+
+    def extend(self, tokens: Tokens) -> None:
+        """Takes tokens up to the first that ends the output."""
+        if self.halted:
+            return
+        ids = tokens.ids[: self.room_left]
+        if not self.job.stopping.ignore_eos and not self.stop_ids.isdisjoint(ids):
+            last = next(at for at, token in enumerate(ids) if token in self.stop_ids)
+            self.finish = Finish("stop", ids[last])
+            del ids[last + 1 :]
+        self.output.extend(tokens if len(ids) == len(tokens.ids) else tokens.between(0, len(ids)))
+
+        length = len(self.output.ids)
+        if self.finish is None and length == self.budget:
+            self.finish = Finish("length")
+        if self.finish or length == self.cutoff:
+            self._halt()
+        elif length >= self._wake_reader_at:
+            self._progress.set()
+
+    def abort(self) -> None:
+        self.finish = Finish("abort")
+        self._halt()
+
+    def close(self, error: BaseException | None) -> None:
+        """The worker is done with the request."""
+        self._error = error
+        self._halt()
+        self._closed.set()
+
+    async def chunks(self) -> AsyncIterator[Tokens]:
+        """The output in pieces of `chunk_sizes`, and then the rest of it."""
+        ids, sent = self.output.ids, 0
+        for size in self.chunk_sizes:
+            # Even an empty chunk waits for the first token, since it reports on the prompt.
+            self._wake_reader_at = max(sent + size, 1)
+            while len(ids) < self._wake_reader_at and not self.halted:
+                self._progress.clear()
+                await self._progress.wait()
+            if self.halted and sent + size >= len(ids):
+                break
+            yield self.output.between(sent, sent + size)
+            sent += size
+        if self.finish or sent < len(ids):
+            yield self.output.between(sent, _NEVER)
+
+    async def outcome(self) -> Finish:
+        """Waits for the request's end, and raises what made it fail."""
+        await self._closed.wait()
+        if self._error:
+            raise self._error
+        assert self.finish, "only a reader that has left closes a request without a finish"
+        return self.finish
+
+    def _halt(self) -> None:
+        self.halted = True
+        self._progress.set()

@@ -1,0 +1,1 @@
+"""A worker as the stock `SglangScheduler` gRPC service."""

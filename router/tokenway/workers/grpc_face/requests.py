@@ -1,0 +1,75 @@
+"""Reads a GenerateRequest."""
+
+from google.protobuf.json_format import MessageToDict
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from tokenway.workers.errors import RefusalError
+from tokenway.workers.job import Bootstrap, Job, LogprobsWanted, Sampling, Stopping
+
+
+def read_job(request: pb.GenerateRequest, default_bootstrap_port: int) -> Job:
+    _refuse_unsupported(request)
+    params = request.sampling_params
+    pair = request.disaggregated_params
+    bootstrap_port = pair.bootstrap_port or default_bootstrap_port
+    return Job(
+        id=request.request_id,
+        prompt=request.tokenized.input_ids[:],
+        sampling=_read_sampling(params),
+        stopping=Stopping(
+            max_new_tokens=params.max_new_tokens if params.HasField("max_new_tokens") else None,
+            min_new_tokens=params.min_new_tokens,
+            stop_token_ids=params.stop_token_ids[:],
+            ignore_eos=params.ignore_eos,
+        ),
+        logprobs=_read_logprobs(request) if request.return_logprob else None,
+        stream_interval=params.stream_interval or None,
+        bootstrap=Bootstrap(pair.bootstrap_host, bootstrap_port, pair.bootstrap_room)
+        if pair.bootstrap_host
+        else None,
+        custom_params=MessageToDict(params.custom_params) if params.custom_params else {},
+    )
+
+
+def _refuse_unsupported(request: pb.GenerateRequest) -> None:
+    params = request.sampling_params
+    unsupported = {
+        params.WhichOneof("constraint") or "constraint": params.HasField("constraint"),
+        "stop": params.stop,
+        "n": params.n > 1,
+        "return_hidden_states": request.return_hidden_states,
+        "lora_id": request.lora_id,
+        "mm_inputs": request.mm_inputs.ByteSize(),
+        "input_embeds": request.input_embeds,
+        "custom_logit_processor": request.custom_logit_processor,
+        "data_parallel_rank": request.data_parallel_rank,
+    }
+    for field, is_used in unsupported.items():
+        if is_used:
+            raise RefusalError(field, "this worker supports only the default value")
+
+
+def _read_sampling(params: pb.SamplingParams) -> Sampling:
+    if not all(key.isdecimal() for key in params.logit_bias):
+        raise RefusalError("logit_bias", "its keys must be token ids")
+    # Proto3 cannot tell zero from unset. As in SGLang, a zero temperature is meant, and means
+    # greedy, while the three zeros that make no sense stand for the neutral value.
+    return Sampling(
+        temperature=params.temperature,
+        top_p=params.top_p or 1.0,
+        top_k=params.top_k or -1,
+        min_p=params.min_p,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        repetition_penalty=params.repetition_penalty or 1.0,
+        logit_bias={int(key): bias for key, bias in params.logit_bias.items()},
+    )
+
+
+def _read_logprobs(request: pb.GenerateRequest) -> LogprobsWanted:
+    start = request.logprob_start_len
+    return LogprobsWanted(
+        prompt_start=None if start in (-1, len(request.tokenized.input_ids)) else start,
+        top_count=request.top_logprobs_num,
+        selected_ids=request.token_ids_logprob[:],
+    )

@@ -1,0 +1,110 @@
+"""The calls of `SglangScheduler`."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Any, TypeAlias
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from smg_grpc_proto.generated import common_pb2
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as pb_grpc
+
+from tokenway.workers.errors import RequestError, SimulatedCrash, SimulatedTruncation
+from tokenway.workers.grpc_face import reports
+from tokenway.workers.grpc_face.requests import read_job
+from tokenway.workers.grpc_face.responses import responses
+from tokenway.workers.grpc_face.tokenizer_archive import archive_chunks
+from tokenway.workers.load import LoadMeter
+from tokenway.workers.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name
+_CALLS_REMEMBERED = 256
+
+
+class Servicer(pb_grpc.SglangSchedulerServicer):
+    def __init__(self, worker: Worker) -> None:
+        self.latest_requests: deque[pb.GenerateRequest] = deque(maxlen=_CALLS_REMEMBERED)
+        self.latest_aborts: deque[str] = deque(maxlen=_CALLS_REMEMBERED)
+        self._worker = worker
+        self._load_meter = LoadMeter(worker)
+        self._start_time = time.time()
+
+    async def add_to(self, server: grpc.aio.Server) -> None:
+        """Registers these calls, and the standard health service."""
+        pb_grpc.add_SglangSchedulerServicer_to_server(self, server)  # type: ignore[no-untyped-call]
+        standard_health = health.aio.HealthServicer()
+        await standard_health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(standard_health, server)
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        self.latest_requests.append(request)
+        logger.debug("request %s", request.request_id)
+        settings = self._worker.settings
+        repeat_everything = settings.complete_repeats == "everything"
+        try:
+            job = read_job(request, settings.disaggregation_bootstrap_port)
+            with self._worker.generate(job) as generation:
+                async for response in responses(
+                    generation, stream=request.stream, repeat_everything=repeat_everything
+                ):
+                    await context.write(response)
+        except RequestError as error:
+            logger.info("request %s ended with %s: %s", request.request_id, error.code.name, error)
+            await context.abort(error.code, str(error))
+        except SimulatedTruncation:
+            logger.info("request %s is cut short on purpose", request.request_id)
+        except SimulatedCrash:
+            logger.warning("exiting on purpose during request %s", request.request_id)
+            os._exit(1)
+
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        self.latest_aborts.append(request.request_id)
+        self._worker.abort(request.request_id)
+        # SGLang reports success whether or not it knew the id.
+        return pb.AbortResponse(success=True)
+
+    async def HealthCheck(self, request: object, context: Context) -> pb.HealthCheckResponse:
+        return pb.HealthCheckResponse(healthy=True)
+
+    async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:
+        return reports.model_info(self._worker)
+
+    async def GetServerInfo(self, request: object, context: Context) -> pb.GetServerInfoResponse:
+        return reports.server_info(self._worker, self._start_time)
+
+    async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
+        if request.dp_rank:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "dp_rank: the only rank is 0")
+        return reports.loads(self._load_meter.read())
+
+    async def FlushCache(
+        self, request: common_pb2.FlushCacheRequest, context: Context
+    ) -> common_pb2.FlushCacheResponse:
+        flushed = await self._worker.flush_cache(request.timeout_s)
+        message = "the cache is empty" if flushed else "requests are still running"
+        return common_pb2.FlushCacheResponse(success=flushed, message=message)
+
+    async def GetTokenizer(
+        self, request: object, context: Context
+    ) -> AsyncIterator[common_pb2.GetTokenizerChunk]:
+        folder = self._worker.engine.card.tokenizer_folder
+        if folder is None or not (folder / "tokenizer.json").exists():
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this worker has no tokenizer")
+        for chunk in await asyncio.to_thread(archive_chunks, folder):
+            yield chunk
+
+    async def _unimplemented(self, request: object, context: Context) -> None:
+        """The inherited methods give the same status, but log a traceback for each call."""
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this worker does not have this call")
+
+    Embed = SubscribeKvEvents = StartProfile = StopProfile = _unimplemented
+    LoadLoRAAdapter = UnloadLoRAAdapter = ListLoadedLoRAAdapters = _unimplemented

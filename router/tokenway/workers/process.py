@@ -1,0 +1,58 @@
+"""A worker process, from its parsed flags to its exit status."""
+
+import argparse
+import asyncio
+import logging
+import signal
+import sys
+from dataclasses import fields
+from typing import Any
+
+import uvloop
+
+from tokenway.hub import ModelNotFoundError
+from tokenway.workers.embedded.engine import EmbeddedModel
+from tokenway.workers.engine import Engine
+from tokenway.workers.errors import StartupError
+from tokenway.workers.flags import SIMULATOR_FLAGS
+from tokenway.workers.serving import serve
+from tokenway.workers.settings import WorkerSettings
+from tokenway.workers.simulator.engine import Simulator
+from tokenway.workers.simulator.settings import SimulatorSettings
+from tokenway_pipeline.model_files import ModelFileError
+
+logger = logging.getLogger(__name__)
+
+
+def run_worker(args: argparse.Namespace) -> int:
+    settings = WorkerSettings(**_given(args, WorkerSettings))
+    try:
+        uvloop.run(_serve_until_signalled(_load_engine(args, settings), settings))
+    except (StartupError, ModelNotFoundError, ModelFileError) as error:
+        print(f"tokenway worker: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _load_engine(args: argparse.Namespace, settings: WorkerSettings) -> Engine:
+    if args.engine == "sim":
+        return Simulator(settings, SimulatorSettings(**_given(args, SimulatorSettings)))
+    for flag, options in SIMULATOR_FLAGS.items():
+        if options.get("dest", flag[2:].replace("-", "_")) in args:
+            raise StartupError(f"{flag} is for the simulator, which needs --engine sim")
+    return EmbeddedModel(settings)
+
+
+def _given(args: argparse.Namespace, settings_class: type[Any]) -> dict[str, Any]:
+    return {f.name: getattr(args, f.name) for f in fields(settings_class) if f.name in args}
+
+
+async def _serve_until_signalled(engine: Engine, settings: WorkerSettings) -> None:
+    signalled = asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    async with serve(engine, settings) as serving:
+        if settings.disaggregation_mode == "prefill":
+            logger.info("bootstrap port %d", serving.worker.settings.disaggregation_bootstrap_port)
+        logger.info("serving %s at %s", settings.model_path, serving.url)
+        await signalled.wait()

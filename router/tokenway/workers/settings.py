@@ -1,0 +1,28 @@
+"""What the operator chose for a worker, whichever engine it runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenway.hub import DEFAULT_MODEL
+
+Role = Literal["null", "prefill", "decode"]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSettings:
+    """Each field is the flag of the same name."""
+
+    host: str = "127.0.0.1"
+    port: int = 31000
+    model_path: str = DEFAULT_MODEL
+    tokenizer_path: str | None = None
+    served_model_name: str | None = None
+    context_length: int | None = None
+    weight_version: str = "default"
+    skip_tokenizer_init: bool = False
+    stream_interval: int = 1
+    complete_repeats: Literal["last-chunk", "everything"] = "last-chunk"
+    random_seed: int | None = None
+    disaggregation_mode: Role = "null"
+    disaggregation_bootstrap_port: int = 8998
+    disaggregation_timeout: float = 300.0

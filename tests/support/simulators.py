@@ -1,0 +1,96 @@
+"""Simulators on free ports, in the test's own event loop.
+
+async with simulator(folder, decode_step_seconds=0.01) as worker:
+    worker.settings.faults = [Fault("fail", after_tokens=3)]
+    ...  # Talk to worker.url.
+    await worker.until_idle()
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from smg_grpc_proto.generated.sglang_scheduler_pb2 import GenerateRequest
+
+from tokenway.workers.serving import Serving, serve
+from tokenway.workers.settings import WorkerSettings
+from tokenway.workers.simulator.engine import Simulator
+from tokenway.workers.simulator.faults import Fault
+from tokenway.workers.simulator.settings import SimulatorSettings
+
+__all__ = ["Fault", "RunningSimulator", "simulator", "simulator_pair", "until"]
+
+
+class RunningSimulator:
+    def __init__(self, serving: Serving, settings: SimulatorSettings, stack: AsyncExitStack):
+        self.url = serving.url
+        self.port = serving.worker.settings.port
+        self.bootstrap_port = serving.worker.settings.disaggregation_bootstrap_port
+        self.settings = settings
+        """Its speeds and faults may be changed at any time."""
+        self._serving = serving
+        self._stack = stack
+
+    @property
+    def running(self) -> list[str]:
+        """The ids of the requests that it is working on."""
+        return [generation.job.id for generation in self._serving.worker.running]
+
+    @property
+    def requests(self) -> list[GenerateRequest]:
+        """The latest requests, refused ones too, oldest first."""
+        return list(self._serving.servicer.latest_requests)
+
+    @property
+    def aborts(self) -> list[str]:
+        """The ids in the latest Abort calls, oldest first."""
+        return list(self._serving.servicer.latest_aborts)
+
+    @property
+    def tokens_generated(self) -> int:
+        return self._serving.worker.tokens_generated
+
+    async def until_running(self, count: int = 1) -> None:
+        await until(lambda: len(self.running) >= count)
+
+    async def until_idle(self) -> None:
+        await until(lambda: not self.running)
+
+    async def stop(self) -> None:
+        """Stops before the block ends, and breaks the calls that are open."""
+        await self._stack.aclose()
+
+
+@asynccontextmanager
+async def simulator(model: Path | str, **flags: Any) -> AsyncIterator[RunningSimulator]:
+    """`flags` are fields of WorkerSettings and SimulatorSettings."""
+    own = {f.name: flags.pop(f.name) for f in fields(SimulatorSettings) if f.name in flags}
+    # Longer than `until` waits, so that a leg which times out does not pass for a cancelled one.
+    defaults = {"port": 0, "disaggregation_bootstrap_port": 0, "disaggregation_timeout": 30.0}
+    settings = WorkerSettings(model_path=str(model), **(defaults | flags))
+    engine = Simulator(settings, SimulatorSettings(**own))
+    async with AsyncExitStack() as stack:
+        serving = await stack.enter_async_context(serve(engine, settings))
+        yield RunningSimulator(serving, engine.settings, stack)
+
+
+@asynccontextmanager
+async def simulator_pair(
+    model: Path | str, **flags: Any
+) -> AsyncIterator[tuple[RunningSimulator, RunningSimulator]]:
+    """A prefill worker and a decode worker."""
+    async with (
+        simulator(model, disaggregation_mode="prefill", **flags) as prefill,
+        simulator(model, disaggregation_mode="decode", **flags) as decode,
+    ):
+        yield prefill, decode
+
+
+async def until(condition: Callable[[], object]) -> None:
+    """Waits for the condition, and raises TimeoutError after ten seconds."""
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.002)
