@@ -1,0 +1,119 @@
+"""What goes to an engine and what comes back, in a form that belongs to no engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from tokenway_pipeline.errors import WorkerError
+
+ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
+# The logprobs of some candidates at one position, and those candidates' ids.
+Row = tuple[list[float], list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    kind: ConstraintKind
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+    max_new_tokens: int | None  # None runs to the end of the context
+    min_new_tokens: int
+    ignore_eos: bool
+    stop_token_ids: Sequence[int]
+    logit_bias: Mapping[str, float]
+    constraint: Constraint | None
+    custom_params: Mapping[str, Any] | None
+    require_reasoning: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LogprobOptions:
+    prompt_start: int | None = None  # None asks for no prompt logprobs
+    top: int = 0
+    token_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Bootstrap:
+    """Where the decode leg of a pair finds the prefill leg's KV cache."""
+
+    host: str
+    port: int
+    room: int
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    id: str
+    prompt_ids: Sequence[int]
+    sampling: Sampling
+    logprobs: LogprobOptions | None
+    stream_interval: int | None  # None leaves the engine's own
+    bootstrap: Bootstrap | None
+
+
+@dataclass(slots=True)
+class Logprobs:
+    """Parallel columns, one entry for each position. A prompt's first value is None."""
+
+    values: Sequence[float | None]
+    ids: list[int]
+    top: list[Row] = field(default_factory=list)
+    selected: list[Row] = field(default_factory=list)  # for `LogprobOptions.token_ids`
+
+    def first(self, count: int) -> "Logprobs":
+        return Logprobs(
+            self.values[:count], self.ids[:count], self.top[:count], self.selected[:count]
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: Literal["stop", "length", "abort"]
+    matched: int | str | None = None
+    # The engine's own count, where it gave one: a check on the tokens that arrived.
+    completion_tokens: int | None = None
+
+
+class EngineListener(Protocol):
+    """Receives one engine request's output. Exactly one of `on_finish` and `on_error` is last."""
+
+    def on_prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:
+        """News about the prompt. It can come more than once, and after tokens."""
+
+    def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None: ...
+
+    def on_finish(self, finish: Finish) -> None: ...
+
+    def on_error(self, error: WorkerError) -> None: ...
+
+
+class EngineCall(Protocol):
+    """A request that is running on an engine."""
+
+    def cancel(self) -> None:
+        """Stop the work and hear nothing more."""
+
+    def abort(self) -> None:
+        """Stop the work, and go on listening for the engine's last message."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class Backend(Protocol):
+    """Speaks one engine protocol to one worker."""
+
+    def generate(self, request: EngineRequest, listener: EngineListener) -> EngineCall:
+        """Start the request. The listener is never called before this returns."""

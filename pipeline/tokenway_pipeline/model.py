@@ -1,0 +1,19 @@
+"""What the pipeline knows about a model that is being served."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tokenway_pipeline.chat_template import ChatTemplate
+from tokenway_pipeline.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+    vocab_size: int
+    eos_ids: frozenset[int]
+    context_length: int  # prompt and output together
+    max_prompt_length: int
+    sampling_defaults: Mapping[str, float]

@@ -1,0 +1,38 @@
+"""Accounts for every field: it is honoured, needs a certain worker, or earns a warning."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenway_pipeline.features import Feature
+from tokenway_pipeline.protocols.common import Body
+
+
+@dataclass(slots=True)
+class Audit:
+    needs: dict[str, Feature] = field(default_factory=dict)
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def need(self, name: str, feature: Feature) -> None:
+        self.needs[name] = feature
+
+    def warn(self, name: str, cause: str) -> None:
+        self.warnings[name] = cause
+
+    def review_extras(self, body: Body, prefix: str = "") -> None:
+        """Sort the fields that the body's model does not declare."""
+        for name, value in (body.model_extra or {}).items():
+            if name in body.ENGINE_FIELDS:
+                if not _is_default(value, body.ENGINE_FIELDS[name]):
+                    self.need(prefix + name, Feature.ENGINE_HTTP)
+            elif name not in body.INERT_FIELDS:
+                self.warn(prefix + name, "ignored, since it is unknown to the router")
+
+    def warning_texts(self) -> list[str]:
+        return [f"{name}: {cause}" for name, cause in self.warnings.items()]
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if value is None or value in ("", {}) or value == default:
+        return True
+    # A batch can repeat the default for each of its prompts.
+    return isinstance(value, list) and all(item is None or item == default for item in value)

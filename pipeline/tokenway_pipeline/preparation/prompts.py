@@ -1,0 +1,67 @@
+"""Makes a prompt's ids, and checks them against the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenway_pipeline import limits
+from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.model import Model
+
+PromptInput = str | list[int] | list[str] | list[list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: list[int]
+    text: str | None
+
+
+def is_batch(given: PromptInput) -> bool:
+    return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
+
+
+def read_prompts(given: PromptInput, field: str, model: Model) -> list[Prompt]:
+    if not is_batch(given):
+        return [read_prompt(given, field, model)]  # type: ignore[arg-type]
+    check_sample_count(len(given), field)
+    return [
+        read_prompt(one, f"{field}[{index}]", model)  # type: ignore[arg-type]
+        for index, one in enumerate(given)
+    ]
+
+
+def read_prompt(
+    given: str | list[int], field: str, model: Model, *, add_special_tokens: bool = True
+) -> Prompt:
+    if isinstance(given, str):
+        prompt = Prompt(model.tokenizer.encode(given, add_special_tokens=add_special_tokens), given)
+    else:
+        prompt = Prompt(given, None)
+    if not prompt.ids:
+        raise FieldError(field, "the prompt is empty")
+    if len(prompt.ids) > model.max_prompt_length:
+        raise FieldError(
+            field,
+            f"the prompt has {len(prompt.ids)} tokens, but this model's maximum context length "
+            f"is {model.context_length}, of which a prompt may take {model.max_prompt_length}",
+            code="context_length_exceeded",
+        )
+    # A tokenizer can know a token that the model has no embedding for.
+    if prompt.text is None or model.tokenizer.size > model.vocab_size:
+        check_ids(prompt.ids, field, model)
+    return prompt
+
+
+def check_ids(ids: Sequence[int], field: str, model: Model) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= model.vocab_size):
+        stray = next(i for i in ids if not 0 <= i < model.vocab_size)
+        raise FieldError(
+            field, f"token id {stray} is outside the vocabulary (0 to {model.vocab_size - 1})"
+        )
+
+
+def check_sample_count(count: int, field: str) -> None:
+    if count > limits.MAX_SAMPLES:
+        raise FieldError(
+            field, f"the request asks for {count} samples, and the limit is {limits.MAX_SAMPLES}"
+        )

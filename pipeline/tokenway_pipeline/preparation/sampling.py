@@ -1,0 +1,125 @@
+"""Settles the sampling parameters: the client's values, over the model's, over the engine's."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from tokenway_pipeline.engine import Constraint, ConstraintKind, Sampling
+from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.features import Feature
+from tokenway_pipeline.model import Model
+from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.prepared import Stops
+from tokenway_pipeline.preparation.prompts import check_ids
+from tokenway_pipeline.protocols.common import SamplingFields
+
+_CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf", "structural_tag")
+# The wire holds 32-bit floats, and a value that rounded to zero would read as unset.
+_SMALLEST_FACTOR = 1e-30
+
+
+@dataclass(frozen=True, slots=True)
+class Length:
+    """The bounds on the output, with the names that this route gives them."""
+
+    most: int | None
+    most_field: str
+    least: int
+    least_field: str
+    most_is_default: bool
+
+    def check(self, prompt_length: int, model: Model) -> None:
+        room = model.context_length - prompt_length
+        if self.most is not None and self.most > room and not self.most_is_default:
+            raise FieldError(
+                self.most_field,
+                f"{self.most} tokens after a prompt of {prompt_length} exceed this model's "
+                f"maximum context length of {model.context_length}",
+                code="context_length_exceeded",
+            )
+        most = room if self.most is None else min(room, self.most)
+        if self.least > most:
+            raise FieldError(self.least_field, f"is above the {most} tokens that may be generated")
+
+
+def read_sampling(
+    fields: SamplingFields,
+    length: Length,
+    constraints: dict[str, Constraint],
+    model: Model,
+    audit: Audit,
+    *,
+    prefix: str = "",
+    require_reasoning: bool = False,
+) -> Sampling:
+    def value(name: str, neutral: float) -> float:
+        given: float | None = getattr(fields, name)
+        return model.sampling_defaults.get(name, neutral) if given is None else given
+
+    if fields.top_k == 0:
+        raise FieldError(prefix + "top_k", "must be at least 1, or -1 for no limit")
+    if length.least:
+        audit.need(length.least_field, Feature.MIN_TOKENS)
+    check_ids(fields.stop_token_ids or (), prefix + "stop_token_ids", model)
+    return Sampling(
+        temperature=value("temperature", 1.0),
+        top_p=max(value("top_p", 1.0), _SMALLEST_FACTOR),
+        top_k=int(value("top_k", -1)) or -1,
+        min_p=value("min_p", 0.0),
+        frequency_penalty=value("frequency_penalty", 0.0),
+        presence_penalty=value("presence_penalty", 0.0),
+        repetition_penalty=max(value("repetition_penalty", 1.0), _SMALLEST_FACTOR),
+        max_new_tokens=length.most,
+        min_new_tokens=length.least,
+        ignore_eos=fields.ignore_eos,
+        stop_token_ids=fields.stop_token_ids or (),
+        logit_bias=_read_logit_bias(fields.logit_bias or {}, prefix + "logit_bias", model),
+        constraint=_only_constraint(constraints, audit),
+        custom_params=fields.custom_params,
+        require_reasoning=require_reasoning,
+    )
+
+
+def read_stops(fields: SamplingFields, model: Model) -> Stops:
+    token_ids = frozenset() if fields.ignore_eos else model.eos_ids
+    return Stops(
+        # An empty string would match before the first token. Clients send it for "none".
+        strings=tuple(filter(None, fields.stop or ())),
+        token_ids=token_ids.union(fields.stop_token_ids) if fields.stop_token_ids else token_ids,
+        keep_stop=fields.no_stop_trim,
+        skip_special_tokens=fields.skip_special_tokens,
+    )
+
+
+def read_constraints(fields: SamplingFields, prefix: str = "") -> dict[str, Constraint]:
+    """By the field that sets each."""
+    return {
+        prefix + kind: Constraint(kind, given if isinstance(given, str) else to_json(given))
+        for kind in _CONSTRAINT_FIELDS
+        if (given := getattr(fields, kind)) not in (None, "")
+    }
+
+
+def to_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _only_constraint(constraints: dict[str, Constraint], audit: Audit) -> Constraint | None:
+    if not constraints:
+        return None
+    first, *others = constraints
+    if others:
+        raise FieldError(first, f"cannot be combined with {' or '.join(others)}")
+    audit.need(first, Feature.CONSTRAINT)
+    return constraints[first]
+
+
+def _read_logit_bias(given: dict[str, float], field: str, model: Model) -> dict[str, float]:
+    biases = {}
+    for key, bias in given.items():
+        try:
+            biases[int(key)] = bias
+        except ValueError:
+            raise FieldError(field, f"its keys must be token ids, not {key[:40]!r}") from None
+    check_ids(list(biases), field, model)
+    return {str(token_id): bias for token_id, bias in biases.items()}

@@ -1,0 +1,101 @@
+"""One choice of a chat completion."""
+
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from tokenway_pipeline.engine import Logprobs
+from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.processing.choice import encode
+from tokenway_pipeline.processing.json_column import JsonColumn
+from tokenway_pipeline.processing.openai import Envelope, OpenAIChoice
+from tokenway_pipeline.processing.token_labels import token_labels
+
+# What OpenAI writes for a token that cannot occur, since JSON has no infinity.
+LOWEST_LOGPROB = -9999.0
+
+
+class _Candidate(msgspec.Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: msgspec.Raw
+
+
+class _Entry(_Candidate, gc=False):
+    top_logprobs: list[_Candidate]
+
+
+class ChatChoice(OpenAIChoice):
+    def __init__(self, sample: Sample, envelope: Envelope) -> None:
+        super().__init__(sample, envelope)
+        self._texts: list[str] = []
+        self._logprobs = None if sample.logprobs is None else JsonColumn()
+        self._has_new_logprobs = False
+        self._before_text = self._after_text = b""
+
+    def add(self, text: str, ids: list[int], logprobs: Logprobs | None) -> None:
+        if text:
+            self._texts.append(text)
+        if logprobs is not None and self._logprobs is not None and ids:
+            self._logprobs.extend(self._entries(logprobs))
+            self._has_new_logprobs = True
+
+    def events(self) -> bytes:
+        events = b"" if self._before_text else self._open()
+        if self._has_new_logprobs:
+            events += self._event({"content": self._take_text()}, self._take_logprobs())
+        elif self._texts:
+            events += b"".join((self._before_text, encode(self._take_text()), self._after_text))
+        if self.finish is not None:
+            events += self._event({}, None, self._ending())
+        return events
+
+    def whole(self) -> dict[str, Any]:
+        return {
+            "index": self.sample.index,
+            "message": {"role": "assistant", "content": self._take_text()},
+            "logprobs": self._take_logprobs(),
+            **self._ending(),
+        }
+
+    def _open(self) -> bytes:
+        """The first event names the role. It also gives the bytes around every later text."""
+        before, _, self._after_text = self._event({"content": ""}).rpartition(b'""')
+        self._before_text = before
+        return self._event({"role": "assistant", "content": ""})
+
+    def _event(
+        self, delta: dict[str, Any], logprobs: object = None, ending: dict[str, Any] | None = None
+    ) -> bytes:
+        choice = {"index": self.sample.index, "delta": delta, "logprobs": logprobs}
+        return self._envelope.event(choice | (ending or {"finish_reason": None}))
+
+    def _take_text(self) -> str:
+        text = "".join(self._texts)
+        self._texts.clear()
+        return text
+
+    def _take_logprobs(self) -> dict[str, Any] | None:
+        self._has_new_logprobs = False
+        if self._logprobs is None:
+            return None
+        return {"content": self._logprobs.take(), "refusal": None}
+
+    def _entries(self, logprobs: Logprobs) -> list[_Entry]:
+        labels = token_labels(self.sample.pool.model.tokenizer)
+        text, byte_values = labels.text, labels.byte_values
+        rows = zip_longest(logprobs.values, logprobs.ids, logprobs.top[: len(logprobs.ids)])
+        return [
+            _Entry(
+                text[token_id],
+                max(LOWEST_LOGPROB, value),
+                byte_values[token_id],
+                [
+                    _Candidate(text[i], max(LOWEST_LOGPROB, v), byte_values[i])
+                    for v, i in zip(*(top or ((), ())), strict=False)
+                ],
+            )
+            for value, token_id, top in rows
+            if value is not None and token_id is not None
+        ]

@@ -1,0 +1,55 @@
+"""What every reply shape does for one sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from tokenway_pipeline.engine import Finish, Logprobs
+from tokenway_pipeline.preparation.prepared import Sample
+
+encode = msgspec.json.Encoder().encode
+
+
+def sse(value: object) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+class Choice(ABC):
+    """Gathers a sample's output. A stream takes what is there after each chunk, and a whole reply
+    takes it once, so the two cannot differ."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self.cached_tokens = 0
+        self.completion_tokens = 0
+        self.weight_version: str | None = None
+        self.prompt_logprobs: Logprobs | None = None
+        self.finish: Finish | None = None
+
+    @abstractmethod
+    def add(self, text: str, ids: list[int], logprobs: Logprobs | None) -> None: ...
+
+    def close(self, finish: Finish) -> None:
+        self.finish = finish
+
+    @abstractmethod
+    def events(self) -> bytes:
+        """Server-sent events for what was added since the last call. Can be empty."""
+
+
+ChoiceT = TypeVar("ChoiceT", bound=Choice)
+
+
+class Shape(ABC, Generic[ChoiceT]):
+    """How one route writes its reply."""
+
+    choices: Sequence[ChoiceT]
+
+    @abstractmethod
+    def whole(self) -> Any:
+        """The reply as one JSON value."""
+
+    def closing_events(self) -> bytes:
+        return b"data: [DONE]\n\n"

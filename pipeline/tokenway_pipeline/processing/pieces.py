@@ -1,0 +1,47 @@
+"""The bytes that the stop decoder reads for each id, and the stop strings in the same terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tokenway_pipeline.preparation.prepared import Stops
+from tokenway_pipeline.tokenizer import Tokenizer, TokenTable
+
+
+@dataclass(frozen=True, slots=True)
+class Pieces:
+    table: TokenTable[bytes]
+    stop_strings: Mapping[bytes, str]  # to the string as the client wrote it
+    first_bytes: bytes
+    # Stand-ins for special tokens that are left out of the text, but that a stop string names.
+    markers: tuple[bytes, ...]
+
+
+@lru_cache(maxsize=256)
+def read_pieces(tokenizer: Tokenizer, stops: Stops) -> Pieces:
+    strings = {string.encode(): string for string in stops.strings}
+    markers: dict[int, bytes] = {}
+    table = tokenizer.pieces
+    if stops.skip_special_tokens:
+        for token_id, token in tokenizer.special_tokens.items():
+            if named := [string for string in strings if token.encode() in string]:
+                marker = markers[token_id] = _marker(len(markers))
+                strings |= {s.replace(token.encode(), marker): strings[s] for s in named}
+        table = _without_special_tokens(tokenizer, tuple(markers.items()))
+    return Pieces(table, strings, bytes({s[0] for s in strings}), tuple(markers.values()))
+
+
+@lru_cache(maxsize=32)
+def _without_special_tokens(
+    tokenizer: Tokenizer, markers: tuple[tuple[int, bytes], ...]
+) -> TokenTable[bytes]:
+    table = TokenTable(tokenizer.piece)
+    table.update(dict.fromkeys(tokenizer.special_tokens, b""))
+    table.update(markers)
+    return table
+
+
+def _marker(number: int) -> bytes:
+    """Made of bytes that UTF-8 never uses, so that no text can match a part of it."""
+    digits = bytes(0xF5 + int(digit) for digit in f"{number:o}")
+    return b"\xff\xfd" + digits + b"\xfe"

@@ -1,0 +1,100 @@
+"""Turns ids into text as they come, and finds where the sample ends.
+
+The result never depends on how the ids were cut into chunks: a sample ends at the first token
+that completes a stop, as if the tokens had come one at a time.
+"""
+
+from bisect import bisect_left
+from codecs import utf_8_decode
+from itertools import accumulate
+
+from tokenway_pipeline.engine import Finish
+from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.processing.pieces import read_pieces
+
+
+class StopDecoder:
+    __slots__ = (
+        "_first_bytes",
+        "_held",
+        "_keep_stop",
+        "_least",
+        "_most",
+        "_partial",
+        "_piece",
+        "_pieces",
+        "_stop_ids",
+        "count",
+        "stop",
+    )
+
+    def __init__(self, sample: Sample) -> None:
+        stops = sample.stops
+        self._pieces = read_pieces(sample.pool.model.tokenizer, stops)
+        self._piece = self._pieces.table.__getitem__
+        self._first_bytes = self._pieces.first_bytes
+        self._stop_ids = stops.token_ids
+        self._keep_stop = stops.keep_stop
+        self._least = sample.sampling.min_new_tokens
+        self._most = sample.sampling.max_new_tokens
+        self._held = b""  # might be the start of a stop string
+        self._partial = b""  # the start of a character
+        self.count = 0  # ids that belong to the sample, the stop's included
+        self.stop: Finish | None = None
+
+    def feed(self, ids: list[int]) -> str:
+        """The text that is now safe to show. Ids past the end are not counted."""
+        if self._most is not None and self.count + len(ids) > self._most:
+            ids = ids[: self._most - self.count]
+            self.stop = Finish("length")
+        trimmed = 0
+        if not self._stop_ids.isdisjoint(ids) and (at := self._find_stop_id(ids)) is not None:
+            self.stop = Finish("stop", ids[at])
+            trimmed = 0 if self._keep_stop else 1
+            ids = ids[: at + 1 - trimmed]
+        data = b"".join(map(self._piece, ids))
+        taken = len(ids) + trimmed
+        # Most tokens hold no byte that a stop string starts with.
+        if self._held or (self._first_bytes and data.translate(None, self._first_bytes) != data):
+            data, taken = self._match_strings(ids, self._held + data, taken)
+        self.count += taken
+        return self._to_text(data, final=False)
+
+    def flush(self) -> str:
+        """At the end: what was held back for a stop string that never came."""
+        held, self._held = self._held, b""
+        return self._to_text(held, final=True)
+
+    def _find_stop_id(self, ids: list[int]) -> int | None:
+        start = max(0, self._least - self.count)
+        return next((i for i in range(start, len(ids)) if ids[i] in self._stop_ids), None)
+
+    def _match_strings(self, ids: list[int], data: bytes, taken: int) -> tuple[bytes, int]:
+        strings = self._pieces.stop_strings
+        found = [(at, at + len(s), s) for s in strings if (at := data.find(s)) >= 0]
+        if not found:
+            safe = min(_unfinished_match(data, string) for string in strings)
+            self._held = data[safe:]
+            return data[:safe], taken
+        token_ends = list(accumulate(map(len, map(self._piece, ids)), initial=len(self._held)))
+        taken = bisect_left(token_ends, min(end for _, end, _ in found))
+        start, end, string = min(match for match in found if match[1] <= token_ends[taken])
+        self.stop = Finish("stop", strings[string])
+        self._held = b""
+        return data[: end if self._keep_stop else start], taken
+
+    def _to_text(self, data: bytes, final: bool) -> str:
+        for marker in self._pieces.markers:
+            data = data.replace(marker, b"")
+        data = self._partial + data
+        text, used = utf_8_decode(data, "replace", final)
+        self._partial = data[used:]
+        return text
+
+
+def _unfinished_match(data: bytes, string: bytes) -> int:
+    """Where the longest tail of `data` that begins `string` starts."""
+    at = data.find(string[0], max(0, len(data) - len(string) + 1))
+    while at >= 0 and not string.startswith(data[at:]):
+        at = data.find(string[0], at + 1)
+    return len(data) if at < 0 else at

@@ -1,0 +1,1 @@
+"""The requests and replies of the HTTP routes, as pydantic models."""

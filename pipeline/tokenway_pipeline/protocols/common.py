@@ -1,0 +1,109 @@
+"""What the three routes' bodies share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tokenway_pipeline import limits
+
+
+def _whole_number(value: Any) -> Any:
+    """Some JSON writers have no integer type, and send 16 as 16.0."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_WHOLE = BeforeValidator(_whole_number)
+Int = Annotated[int, Field(ge=-(2**63), lt=2**63), _WHOLE]
+Count = Annotated[int, Field(ge=0, le=limits.MAX_INT32), _WHOLE]
+CountOrOff = Annotated[int, Field(ge=-1, le=limits.MAX_INT32), _WHOLE]
+SampleCount = Annotated[int, Field(ge=1, le=limits.MAX_N), _WHOLE]
+TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _WHOLE]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenIdBatch = Annotated[list[TokenIds], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]],
+    Field(max_length=limits.MAX_STOP_STRINGS),
+    BeforeValidator(_listed),
+]
+
+
+class Body(BaseModel):
+    """A JSON object from a client. Null means unset, and undeclared fields are kept aside."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    # Fields that only the engine's own HTTP server acts on, each with its default.
+    ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {}
+    # Fields that ask for nothing in the output.
+    INERT_FIELDS: ClassVar[frozenset[str]] = frozenset()
+    # Fields in which null has a meaning of its own.
+    NULLABLE_FIELDS: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and None in fields.values():
+            keep = cls.NULLABLE_FIELDS
+            return {k: v for k, v in fields.items() if v is not None or k in keep}
+        return fields
+
+
+class SamplingFields(Body):
+    """The sampling parameters that have one name on every route. None takes the model's default."""
+
+    temperature: Annotated[float, Field(ge=0, le=1e30)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: CountOrOff | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
+    n: SampleCount = 1
+    stop: StopStrings | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    # Changes nothing with a tokenizer.json, here or in the engine.
+    spaces_between_special_tokens: bool = True
+    logit_bias: dict[str, Annotated[float, Field(ge=-1e30, le=1e30)]] | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    custom_params: dict[str, Any] | None = None
+
+
+# On all three routes.
+SHARED_ENGINE_FIELDS: Mapping[str, Any] = {
+    "return_hidden_states": False,
+    "return_routed_experts": False,
+    "routed_experts_start_len": 0,
+    "return_indexer_topk": False,
+    "return_outputs_via_store": False,
+    "return_sampling_mask": False,
+    "sampling_logprobs_mode": None,
+    "return_flat_raw_top_logprobs": False,
+    "return_flat_raw_output_top_logprobs": False,
+    "return_flat_raw_sampling_mask": False,
+    "lora_path": None,
+    "session_params": None,
+    "custom_logit_processor": None,
+    "watermark": None,
+    "extra_key": None,
+    "cache_salt": None,
+    "bootstrap_host": None,
+    "bootstrap_port": None,
+    "bootstrap_room": None,
+    "routed_dp_rank": None,
+    "data_parallel_rank": None,
+    "disagg_prefill_dp_rank": None,
+    "images_config": None,
+    "mm_processor_kwargs": None,
+}

@@ -1,0 +1,118 @@
+"""SGLang's `/generate`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+
+from tokenway_pipeline.protocols.common import (
+    SHARED_ENGINE_FIELDS,
+    Body,
+    Count,
+    CountOrOff,
+    Int,
+    SamplingFields,
+    Texts,
+    TokenIdBatch,
+    TokenIds,
+)
+
+
+class SamplingParams(SamplingFields):
+    max_new_tokens: Count | None = 128
+    min_new_tokens: Count = 0
+    stream_interval: Annotated[Count, Field(ge=1)] | None = None
+    sampling_seed: Int | None = None
+
+    ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {
+        "stop_regex": None,
+        "beam_width": 1,
+        "watermark": None,
+    }
+    # As in SGLang, an explicit null runs to the end of the context.
+    NULLABLE_FIELDS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})
+
+
+class GenerateRequest(Body):
+    """In a batch, an option is either one value for all prompts or a list with one for each."""
+
+    text: str | Texts | None = None
+    input_ids: TokenIds | TokenIdBatch | None = None
+    sampling_params: SamplingParams | list[SamplingParams] | None = None
+    model: str | None = None
+    rid: str | Texts | None = None
+    stream: bool = False
+    incremental_streaming_output: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: CountOrOff | list[CountOrOff] = -1
+    top_logprobs_num: Count | list[Count] = 0
+    token_ids_logprob: TokenIds | list[TokenIds | None] | None = None
+    return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
+    require_reasoning: bool = False
+
+    ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {
+        **SHARED_ENGINE_FIELDS,
+        "input_embeds": None,
+        "image_data": None,
+        "video_data": None,
+        "audio_data": None,
+        "positional_embed_overrides": None,
+        "token_ids_logprob_rows": None,
+        "token_indices_to_pool": None,
+        "multi_item_delimiter_indices": None,
+        "bidir_prefix_len": -1,
+        "decision_layout": None,
+        "lora_id": None,
+        "max_thinking_tokens": None,
+        "return_entropy": False,
+        "return_bytes": False,
+        "background": False,
+    }
+    INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"user", "metadata", "store"})
+
+
+class StopFinish(BaseModel):
+    type: Literal["stop"]
+    matched: int | str | None
+
+
+class LengthFinish(BaseModel):
+    type: Literal["length"]
+    length: int
+
+
+class AbortFinish(BaseModel):
+    type: Literal["abort"]
+    message: str
+
+
+FinishReason = Annotated[StopFinish | LengthFinish | AbortFinish, Field(discriminator="type")]
+# The logprob (null at a prompt's first position, and for minus infinity), the id, and its text.
+TokenLogprob = tuple[float | None, int, str | None]
+
+
+class MetaInfo(BaseModel):
+    id: str
+    finish_reason: FinishReason | None  # null until a stream's last event
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    weight_version: str | None
+    e2e_latency: float | None = None
+    input_token_logprobs: list[TokenLogprob] | None = None
+    output_token_logprobs: list[TokenLogprob] | None = None
+    output_token_logprobs_length: int | None = None
+    input_top_logprobs: list[list[TokenLogprob] | None] | None = None
+    output_top_logprobs: list[list[TokenLogprob] | None] | None = None
+    output_token_ids_logprobs: list[list[TokenLogprob] | None] | None = None
+
+
+class GenerateResponse(BaseModel):
+    """One sample, whole or as one event of a stream."""
+
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    prompt_token_ids: list[int] | None = None
+    index: int | None = None  # in the stream of a batch, or of `n > 1`

@@ -1,0 +1,1 @@
+"""SGLang over gRPC: the `SglangScheduler` service."""

@@ -1,0 +1,125 @@
+"""One running Generate call."""
+
+from collections.abc import Callable
+
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.sglang_grpc.outputs import (
+    read_finish,
+    read_input_logprobs,
+    read_output_logprobs,
+)
+from tokenway.backends.sglang_grpc.requests import encode_request
+from tokenway.backends.transports.interface import Transport
+from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish
+from tokenway_pipeline.errors import WorkerError
+
+SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
+_GENERATE = SERVICE + "Generate"
+_parse = pb.GenerateResponse.FromString
+
+
+class GenerateCall:
+    __slots__ = (
+        "_id",
+        "_listener",
+        "_open",
+        "_received",
+        "_rows_received",
+        "_send_abort",
+        "_stream",
+        "_wants_logprobs",
+    )
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        listener: EngineListener,
+        transport: Transport,
+        send_abort: Callable[[str], None],
+    ) -> None:
+        self._id = request.id
+        self._listener = listener
+        self._send_abort = send_abort
+        self._wants_logprobs = request.logprobs is not None
+        self._received = 0
+        self._rows_received = 0
+        self._open = True
+        self._stream = transport.open(_GENERATE, encode_request(request), self)
+
+    def cancel(self) -> None:
+        if self._open:
+            self._open = False
+            self._stream.cancel()
+            # Cancelling alone can leave the request running in the scheduler.
+            self._send_abort(self._id)
+
+    def abort(self) -> None:
+        if self._open:
+            self._send_abort(self._id)
+
+    def pause(self) -> None:
+        self._stream.pause()
+
+    def resume(self) -> None:
+        self._stream.resume()
+
+    def on_message(self, message: bytes) -> None:
+        if not self._open:
+            return
+        try:
+            response = _parse(message)
+        except DecodeError:
+            self.cancel()
+            self._listener.on_error(WorkerError(502, "the worker sent a malformed message"))
+            return
+        if response.HasField("chunk"):
+            self._on_chunk(response.chunk)
+        elif response.HasField("complete"):
+            self._on_complete(response.complete)
+
+    def on_close(self, code: StatusCode, details: str) -> None:
+        if not self._open:
+            return
+        self._open = False
+        if code is StatusCode.OK:
+            self._listener.on_error(WorkerError(502, "the worker's stream ended unfinished"))
+        else:
+            self._listener.on_error(worker_error(code, details))
+
+    def _on_chunk(self, chunk: pb.GenerateStreamChunk) -> None:
+        if not self._received or (self._wants_logprobs and chunk.HasField("input_logprobs")):
+            self._report_prompt(chunk)
+        logprobs = None
+        if self._wants_logprobs:
+            logprobs = read_output_logprobs(chunk.output_logprobs)
+            self._rows_received += len(logprobs.selected)
+        ids = chunk.token_ids[:]
+        self._received += len(ids)
+        self._listener.on_tokens(ids, logprobs)
+
+    def _on_complete(self, complete: pb.GenerateComplete) -> None:
+        # Before the listener hears of it, so that nothing aborts a request that has ended.
+        self._open = False
+        self._report_prompt(complete)
+        # It repeats the last chunk, or all of them. Only in the second case can it hold more.
+        count = len(complete.output_ids)
+        is_whole = count == complete.completion_tokens or not self._received
+        only_scores = not self._received and not self._rows_received and self._wants_logprobs
+        if (is_whole and count > self._received) or only_scores:
+            logprobs = read_output_logprobs(complete.output_logprobs, self._received)
+            self._listener.on_tokens(
+                complete.output_ids[self._received :], logprobs if self._wants_logprobs else None
+            )
+        finish = read_finish(complete)
+        if isinstance(finish, Finish):
+            self._listener.on_finish(finish)
+        else:
+            self._listener.on_error(finish)
+
+    def _report_prompt(self, message: pb.GenerateStreamChunk | pb.GenerateComplete) -> None:
+        logprobs = read_input_logprobs(message.input_logprobs) if self._wants_logprobs else None
+        self._listener.on_prompt(message.cached_tokens, logprobs)

@@ -1,0 +1,47 @@
+"""Makes sense of the settings that an SGLang server reports, over either protocol."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tokenway_pipeline.fleet import Role
+
+# The engine's longest prompt is this much shorter than its context.
+_PROMPT_MARGIN = 6
+_SAMPLING_NAMES = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
+
+
+def positive(value: object) -> int | None:
+    """Numbers arrive as floats, and an unset one as null or zero."""
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**63 else None
+
+
+def context_length(
+    server_args: Mapping[str, Any], max_prompt: int | None, reported: int | None
+) -> int | None:
+    """Each figure is an upper bound. `reported` can be the size of the KV pool."""
+    implied = max_prompt and max_prompt + _PROMPT_MARGIN
+    return min(
+        filter(None, [positive(server_args.get("context_length")), implied, reported]), default=None
+    )
+
+
+def role(server_args: Mapping[str, Any]) -> Role:
+    mode = server_args.get("disaggregation_mode")
+    return Role(mode) if mode in ("prefill", "decode") else Role.REGULAR
+
+
+def sampling_defaults(text: str) -> dict[str, float]:
+    try:
+        given = json.loads(text)
+        return {n: given[n] for n in _SAMPLING_NAMES if isinstance(given.get(n), int | float)}
+    except (ValueError, AttributeError):  # It is empty where the model has none.
+        return {}

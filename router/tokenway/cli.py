@@ -1,0 +1,61 @@
+"""The `tokenway` command. Each subcommand imports its own machinery, so that all start quickly."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from tokenway.config import RouterConfig
+from tokenway.options import ConfigError, add_flags, read_flags
+from tokenway.workers import cli as worker_cli
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except ConfigError as error:
+        print(f"tokenway {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tokenway", description="A router between clients and LLM engines."
+    )
+    parser.add_argument("--version", action="version", version=f"tokenway {version('tokenway')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An abbreviation could take another router's flag for one of ours.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    up = command("up", "Serve a small model on the CPU: embedded workers and the router.")
+    up.add_argument("--pair", action="store_true", help="run a prefill/decode pair")
+    add_flags(up, RouterConfig)
+    up.set_defaults(run=_up)
+
+    serve = command("serve", "Run the router.")
+    add_flags(serve, RouterConfig)
+    serve.set_defaults(run=_serve)
+
+    worker = command("worker", "Run one worker: the embedded model or the simulator.")
+    worker_cli.add_arguments(worker)
+    worker.set_defaults(run=worker_cli.run)
+    return parser
+
+
+def _up(args: argparse.Namespace) -> int:
+    from tokenway.up import run_up
+
+    return run_up(read_flags(args, RouterConfig), pair=args.pair)
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from tokenway.server import run_router
+
+    run_router(read_flags(args, RouterConfig))
+    return 0

@@ -1,0 +1,1 @@
+"""Which workers exist, what they serve, and whether they are well."""

@@ -1,0 +1,37 @@
+"""Settles a model's figures from what its workers report and what its files say."""
+
+from collections.abc import Sequence
+
+from tokenway.backends.adapter import Description
+from tokenway.fleet.model_files import ModelFiles
+from tokenway_pipeline.limits import MAX_INT32
+from tokenway_pipeline.model import Model
+
+# What SGLang's servicer reports when the scheduler did not tell it.
+_PLACEHOLDER_VOCAB_SIZE = 128_256
+
+
+def settle_model(descriptions: Sequence[Description], files: ModelFiles) -> Model:
+    """The limits are those of the roomiest worker. Selection passes over the others."""
+    first = descriptions[0]
+    profiles = [description.profile for description in descriptions]
+    fallback = files.config.get("max_position_embeddings") or MAX_INT32
+    context = max(profile.context_length or fallback for profile in profiles)
+    longest = max(profile.max_prompt_length or context for profile in profiles)
+    return Model(
+        name=first.model_name,
+        tokenizer=files.tokenizer,
+        chat_template=files.chat_template,
+        vocab_size=_vocab_size(first.vocab_size, files),
+        eos_ids=files.tokenizer.eos_ids | first.profile.eos_ids,
+        context_length=context,
+        max_prompt_length=min(longest, context - 1),
+        sampling_defaults=first.sampling_defaults,
+    )
+
+
+def _vocab_size(reported: int | None, files: ModelFiles) -> int:
+    if reported is not None and reported != _PLACEHOLDER_VOCAB_SIZE:
+        return reported
+    configured = files.config.get("vocab_size")
+    return configured if isinstance(configured, int) else files.tokenizer.size

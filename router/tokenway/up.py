@@ -1,0 +1,109 @@
+"""`tokenway up`: the router in this process, and embedded workers as its children."""
+
+import asyncio
+import json
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+
+import uvloop
+
+from tokenway.config import RouterConfig
+from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
+from tokenway.options import ConfigError
+from tokenway.server import Router, open_router, set_up_process, stop_signals
+
+# The child's standard input closes when this process ends, even by SIGKILL. It then stops itself.
+_WORKER_MAIN = """
+import os, signal, sys, threading
+from tokenway.cli import main
+def follow_parent():
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+threading.Thread(target=follow_parent, daemon=True).start()
+sys.exit(main())
+"""
+
+
+def run_up(config: RouterConfig, *, pair: bool) -> int:
+    config.check()
+    model = config.model_path or DEFAULT_MODEL
+    try:
+        folder = locate(model, weights=True)
+    except ModelNotFoundError as error:
+        raise ConfigError(f"--model-path: {error}") from None
+    common = ["--model-path", str(folder), "--served-model-name", model, "--log-level", "warn"]
+    first, second, bootstrap = _free_ports(3)
+    if pair or config.pd_disaggregation:
+        bootstrap_flags = ["--disaggregation-bootstrap-port", str(bootstrap)]
+        workers = [
+            [*common, "--port", str(first), "--disaggregation-mode", "prefill", *bootstrap_flags],
+            [*common, "--port", str(second), "--disaggregation-mode", "decode"],
+        ]
+        config = replace(
+            config,
+            pd_disaggregation=True,
+            prefill_urls=[*config.prefill_urls, (f"grpc://127.0.0.1:{first}", bootstrap)],
+            decode_urls=[*config.decode_urls, f"grpc://127.0.0.1:{second}"],
+        )
+    else:
+        workers = [[*common, "--port", str(first)]]
+        config = replace(config, worker_urls=[*config.worker_urls, f"grpc://127.0.0.1:{first}"])
+    set_up_process(config)
+    return uvloop.run(_run(replace(config, model_path=str(folder)), workers))
+
+
+async def _run(config: RouterConfig, workers: list[list[str]]) -> int:
+    async with AsyncExitStack() as stack:
+        stop = stack.enter_context(stop_signals())
+        children = [await stack.enter_async_context(_worker(flags)) for flags in workers]
+        router = await stack.enter_async_context(open_router(config))
+        greeting = asyncio.create_task(_greet(router))
+        waits = [stop.wait(), *(child.wait() for child in children)]
+        endings = [asyncio.create_task(wait) for wait in waits]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        for task in (greeting, *endings):
+            task.cancel()
+        if not stop.is_set():
+            print("tokenway up: a worker has exited, so everything stops", file=sys.stderr)
+        return 0 if stop.is_set() else 1
+
+
+@asynccontextmanager
+async def _worker(flags: list[str]) -> AsyncIterator[asyncio.subprocess.Process]:
+    command = [sys.executable, "-c", _WORKER_MAIN, "worker", *flags]
+    # Its own session keeps Ctrl-C from it, so that it outlives the router's last request.
+    child = await asyncio.create_subprocess_exec(
+        *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
+    )
+    try:
+        yield child
+    finally:
+        with suppress(ProcessLookupError):
+            child.terminate()
+            try:
+                await asyncio.wait_for(child.wait(), 5)
+            except TimeoutError:
+                child.kill()
+                await child.wait()
+
+
+async def _greet(router: Router) -> None:
+    while not router.registry.is_ready():
+        await asyncio.sleep(0.05)
+    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
+    print(
+        f"\nReady. Try this, and stop with Ctrl-C:\n\n"
+        f"  curl {router.url}/v1/chat/completions -d '{json.dumps(body)}'\n",
+        flush=True,
+    )
+
+
+def _free_ports(count: int) -> list[int]:
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [held.getsockname()[1] for held in sockets]
+    for held in sockets:
+        held.close()
+    return ports
