@@ -164,6 +164,28 @@ def test_any_cutting_into_frames_gives_the_same_messages(bodies, cuts):
     assert (call.messages, call.code) == (bodies, StatusCode.OK)
 
 
+@pytest.mark.parametrize(("body", "cut"), [(message(b"inner"), 5), (b"\0\0\0\xfc" + bytes(252), 4)])
+def test_the_rest_of_a_message_is_not_mistaken_for_a_whole_one(body, cut):
+    client = Client()
+    call = client.answered()
+    data = message(body)
+    client.receive(wire.DataFrame(1, data[:cut]), wire.DataFrame(1, data[cut:]))
+    assert call.messages == [body]
+
+
+def test_a_long_stream_of_tokens_never_runs_out_of_window():
+    client = Client()
+    call = client.answered()
+    token, window, updates = wire.DataFrame(1, message(bytes(59))).serialize(), STREAM_WINDOW, []
+    for _ in range(5000):
+        client.receive(token)
+        increments = [frame.window_increment for frame in client.sent()]
+        window += sum(increments) - 64
+        updates += increments
+        assert STREAM_WINDOW // 2 <= window <= STREAM_WINDOW
+    assert (len(call.messages), len(updates)) == (5000, 4)
+
+
 def assert_ends_cleanly(pieces):
     client, calls = replay(pieces)
     client.connection.end_calls("lost")
@@ -216,7 +238,7 @@ def test_arbitrary_frames_give_only_clean_errors(frames):
         (raw(0, 8, 1, b"\2a"), "padding"),
         (raw(1, 0x24, 1, b"abc"), "HEADERS frame of the wrong size"),
         (raw(1, 4, 1, b"\xff\x7f"), "unusable header block"),
-        (raw(1, 0, 1) + raw(0, 0, 1), "out of order"),
+        (raw(1, 0, 1) + raw(0, 0, 1, message(b"x")), "out of order"),
         (raw(1, 0, 1) + raw(9, 4, 3), "out of order"),
         (raw(9, 4, 0), "out of order"),
         (raw(1, 0, 1) + raw(9, 0, 1, bytes(1024)) * (MAX_HEADER_BYTES // 1024 + 1), "of headers"),

@@ -10,7 +10,7 @@ from tokenway.backends.transports.failures import listener_failure, report_close
 from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener
 
 MESSAGE_PREFIX = Struct(">BI")  # whether the message is compressed, and its size
-_unpack_prefix = MESSAGE_PREFIX.unpack_from
+unpack_prefix = MESSAGE_PREFIX.unpack_from
 
 
 class Carrier(Protocol):
@@ -26,13 +26,13 @@ class Call:
 
     __slots__ = (
         "_body",
-        "_prefix",
         "attempts",
         "carrier",
         "header_block",
         "listener",
         "missing",
         "paused",
+        "prefix",
         "request",
         "stream_id",
         "window",
@@ -49,7 +49,7 @@ class Call:
         self.paused = False
         self.missing = 0  # bytes still to come of the message in `_body`
         self._body: BytesIO | None = None
-        self._prefix = b""  # the start of a prefix that a frame's end cut short
+        self.prefix = b""  # the start of a prefix that a frame's end cut short
 
     def cancel(self) -> None:
         self.listener = self.request = self._body = None
@@ -66,7 +66,7 @@ class Call:
 
     def end(self, code: StatusCode, details: str) -> None:
         listener = self.listener
-        if code is StatusCode.OK and (self.missing or self._prefix):
+        if code is StatusCode.OK and (self.missing or self.prefix):
             code, details = StatusCode.INTERNAL, "the server ended the call inside a message"
         self.cancel()
         if listener is not None:
@@ -82,29 +82,29 @@ class Call:
                 return
             # BytesIO gives its buffer away uncopied, which matters at 80 MB.
             message, self._body = self._body.getvalue(), None
-            self._deliver(message)
-        elif self._prefix:
-            data, self._prefix = self._prefix + data, b""
+            self.deliver(message)
+        elif self.prefix:
+            data, self.prefix = self.prefix + data, b""
 
         end = len(data)
         while at < end and self.listener is not None:
             start = at + 5
             if start > end:
-                self._prefix = data[at:]
+                self.prefix = data[at:]
                 return
-            compressed, size = _unpack_prefix(data, at)
+            compressed, size = unpack_prefix(data, at)
             at = start + size
             if compressed:
                 self.end(StatusCode.INTERNAL, "the server compressed a message unasked")
             elif at <= end:
-                self._deliver(data[start:at])
+                self.deliver(data[start:at])
             elif size > MAX_MESSAGE_BYTES:
                 self.end(*too_large("the server's message", size))
             else:
                 self._body = BytesIO()
                 self.missing = size - self._body.write(data[start:])
 
-    def _deliver(self, message: bytes) -> None:
+    def deliver(self, message: bytes) -> None:
         assert self.listener is not None
         try:
             self.listener.on_message(message)

@@ -5,10 +5,9 @@ from typing import Protocol
 from grpc import StatusCode
 
 from tokenway.backends.transports.http2 import frames, statuses
-from tokenway.backends.transports.http2.call import MESSAGE_PREFIX, Call
+from tokenway.backends.transports.http2.call import MESSAGE_PREFIX, Call, unpack_prefix
 from tokenway.backends.transports.http2.frames import (
     ACK,
-    DATA,
     DEFAULT_FRAME_SIZE,
     END_HEADERS,
     END_STREAM,
@@ -132,10 +131,20 @@ class Connection:
                 if start + size > end:
                     break
                 at = start + size
-                if kind == DATA and not self._block_stream_id:
-                    self._on_data(flags, stream_id & MAX_INT31, data[start:at])
+                # A token is one whole message in a plain DATA frame, and takes a short cut.
+                call = self.calls.get(stream_id)
+                if (
+                    call is not None
+                    and not (kind or flags or self._block_stream_id or call.missing or call.prefix)
+                    and call.request is None
+                    and 5 <= size <= call.window - _STREAM_REFILL_BELOW
+                    and unpack_prefix(data, start) == (0, size - 5)
+                ):
+                    call.window -= size
+                    self._consumed += size
+                    call.deliver(data[start + 5 : at])
                 else:
-                    self._on_other(kind, flags, stream_id & MAX_INT31, data[start:at])
+                    self._on_frame(kind, flags, stream_id & MAX_INT31, data[start:at])
         except ProtocolError as error:
             self.retired = True
             self._owner.write(frame(frames.GOAWAY, 0, 0, bytes(4) + error.code.to_bytes(4)))
@@ -145,29 +154,13 @@ class Connection:
             self._owner.write(frames.window_update(0, self._consumed))
             self._consumed = 0
 
-    def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
-        size = len(payload)
-        self._consumed += size
-        call = self.calls.get(stream_id) or self._find(stream_id)
-        if call is None:
-            return
-        call.window -= size
-        if call.window < 0:
-            call.end(StatusCode.INTERNAL, "the server overran the stream's window")
-        elif call.request is not None:
-            call.end(StatusCode.INTERNAL, "the server sent data before its headers")
-        else:
-            call.feed(frames.without_padding(payload) if flags & PADDED else payload)
-            if flags & END_STREAM:
-                call.end(StatusCode.INTERNAL, "the server ended the call without trailers")
-            elif call.window < _STREAM_REFILL_BELOW and call.carrier is not None:
-                self.grant_window(call)
-
-    def _on_other(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+    def _on_frame(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         if self._block_stream_id or kind == frames.CONTINUATION:
             if kind != frames.CONTINUATION or not stream_id or stream_id != self._block_stream_id:
                 raise ProtocolError("the server sent a header block's frames out of order")
             self._on_block_fragment(flags, payload)
+        elif kind == frames.DATA:
+            self._on_data(flags, stream_id, payload)
         elif kind == frames.HEADERS:
             self._on_headers(flags, stream_id, payload)
         elif kind == frames.WINDOW_UPDATE:
@@ -185,6 +178,24 @@ class Connection:
             self._owner.write(frame(frames.PING, ACK, 0, payload))
         elif kind == frames.GOAWAY:
             self._on_goaway(payload)
+
+    def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
+        size = len(payload)
+        self._consumed += size
+        call = self._find(stream_id)
+        if call is None:
+            return
+        call.window -= size
+        if call.window < 0:
+            call.end(StatusCode.INTERNAL, "the server overran the stream's window")
+        elif call.request is not None:
+            call.end(StatusCode.INTERNAL, "the server sent data before its headers")
+        else:
+            call.feed(frames.without_padding(payload) if flags & PADDED else payload)
+            if flags & END_STREAM:
+                call.end(StatusCode.INTERNAL, "the server ended the call without trailers")
+            elif call.carrier is not None:
+                self.grant_window(call)
 
     def _on_headers(self, flags: int, stream_id: int, payload: bytes) -> None:
         self._find(stream_id)

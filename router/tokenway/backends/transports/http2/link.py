@@ -33,8 +33,8 @@ class Link(asyncio.Protocol):
     def __init__(self, pool: Pool) -> None:
         self.connection = Connection(self)
         self._loop = asyncio.get_running_loop()
-        self.ready: asyncio.Future[object] = self._loop.create_future()
-        self.lost: asyncio.Future[object] = self._loop.create_future()  # with the reason
+        self.ready: asyncio.Future[None] = self._loop.create_future()
+        self.lost: asyncio.Future[str] = self._loop.create_future()  # with the reason
         self._pool = pool
         self._socket: asyncio.Transport | None = None
         self._drop_reason = ""
