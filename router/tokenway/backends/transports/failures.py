@@ -8,6 +8,9 @@ from tokenway.backends.transports.interface import Listener
 
 logger = logging.getLogger(__name__)
 
+# How often a call is sent to a server that refuses it unprocessed.
+MAX_ATTEMPTS = 4
+
 TRANSPORT_CLOSED = (StatusCode.UNAVAILABLE, "the transport is closed")
 
 

@@ -2,14 +2,20 @@
 
 import asyncio
 import ssl
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 
 import grpc
 from grpc import StatusCode
 
 from tokenway.backends.transports.endpoint import ClientTls, Endpoint
-from tokenway.backends.transports.failures import TRANSPORT_CLOSED, listener_failure, report_close
+from tokenway.backends.transports.failures import (
+    MAX_ATTEMPTS,
+    TRANSPORT_CLOSED,
+    listener_failure,
+    report_close,
+)
 from tokenway.backends.transports.interface import (
     MAX_HEADER_BYTES,
     MAX_MESSAGE_BYTES,
@@ -34,6 +40,12 @@ _CHANNEL_OPTIONS = {
     "grpc.http2.bdp_probe": 0,
 }
 
+# A server at its stream limit can refuse a call, and grpcio tells us so only in words.
+_REFUSED_STREAM = "RST_STREAM with error code 7)"
+_PAUSE_AFTER_REFUSAL = 0.01
+
+_StartCall = Callable[[], "grpc.aio.UnaryStreamCall[bytes, bytes]"]
+
 
 class GrpcioTransport:
     """Calls through one grpc.aio channel, with a task for each open call."""
@@ -50,7 +62,7 @@ class GrpcioTransport:
             asyncio.get_running_loop().call_soon(stream.end, *TRANSPORT_CLOSED)
             return stream
         start: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(method)
-        reader = stream.start(start(request, metadata=self._endpoint.metadata))
+        reader = stream.start(partial(start, request, metadata=self._endpoint.metadata))
         self._readers[reader] = stream
         reader.add_done_callback(self._readers.pop)
         return stream
@@ -91,18 +103,17 @@ class GrpcioTransport:
 
 
 class _GrpcioStream:
-    __slots__ = ("_flowing", "_listener", "_reader")
+    __slots__ = ("_answered", "_flowing", "_listener", "_reader")
 
     def __init__(self, listener: Listener) -> None:
         self._listener: Listener | None = listener
         self._reader: asyncio.Task[None] | None = None
+        self._answered = False
         self._flowing = asyncio.Event()
         self._flowing.set()
 
-    def start(self, call: "grpc.aio.UnaryStreamCall[bytes, bytes]") -> asyncio.Task[None]:
-        self._reader = asyncio.create_task(self._read(call))
-        # Not a `finally` in the task, which never runs if it is cancelled before its first step.
-        self._reader.add_done_callback(lambda _: call.cancel())
+    def start(self, start_call: _StartCall) -> asyncio.Task[None]:
+        self._reader = asyncio.create_task(self._run(start_call))
         return self._reader
 
     def cancel(self) -> None:
@@ -123,18 +134,30 @@ class _GrpcioStream:
         if listener is not None:
             report_close(listener, code, details)
 
-    async def _read(self, call: "grpc.aio.UnaryStreamCall[bytes, bytes]") -> None:
-        try:
-            while self._listener is not None and isinstance(message := await call.read(), bytes):
-                try:
-                    self._listener.on_message(message)
-                except Exception as error:
-                    self.end(*listener_failure(error))
+    async def _run(self, start_call: _StartCall) -> None:
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            call = start_call()
+            try:
+                self.end(*await self._read(call))
+                return
+            except grpc.aio.AioRpcError as error:
+                details = error.details() or ""
+                if self._answered or _REFUSED_STREAM not in details or attempt == MAX_ATTEMPTS:
+                    self.end(error.code(), details)
                     return
-                await self._flowing.wait()
-            self.end(await call.code(), await call.details() or "")
-        except grpc.aio.AioRpcError as error:
-            self.end(error.code(), error.details() or "")
+            finally:
+                call.cancel()
+            await asyncio.sleep(_PAUSE_AFTER_REFUSAL * attempt)
+
+    async def _read(self, call: "grpc.aio.UnaryStreamCall[bytes, bytes]") -> tuple[StatusCode, str]:
+        while isinstance(message := await call.read(), bytes) and self._listener is not None:
+            self._answered = True
+            try:
+                self._listener.on_message(message)
+            except Exception as error:
+                return listener_failure(error)
+            await self._flowing.wait()
+        return await call.code(), await call.details() or ""
 
 
 def _closed_error() -> grpc.aio.AioRpcError:

@@ -13,8 +13,8 @@ from h2.settings import SettingCodes, Settings
 from hyperframe.frame import GoAwayFrame
 
 from tests.backends.transports.recorder import start, until
+from tokenway.backends.transports.failures import MAX_ATTEMPTS
 from tokenway.backends.transports.http2.connection import STREAM_WINDOW
-from tokenway.backends.transports.http2.transport import MAX_ATTEMPTS
 
 HEAD = [(":status", "200"), ("content-type", "application/grpc")]
 
@@ -158,6 +158,16 @@ async def test_a_call_that_is_always_refused_is_given_up(script, refuse):
     call = await start(transport, "Echo").closed()
     assert (call.code, len(peers)) == (StatusCode.UNAVAILABLE, MAX_ATTEMPTS)
     await until(lambda: all(peer.lost for peer in peers))
+
+
+@pytest.mark.parametrize("transport_name", ["http2", "grpcio"])
+async def test_both_transports_outlast_several_refusals(script):
+    def refuse_until_the_last_attempt(peer, stream_id):
+        attempts = sum(len(each.complete) for each in peers)
+        (Peer.echo if attempts == MAX_ATTEMPTS else REFUSALS[0])(peer, stream_id)
+
+    transport, peers = await script(refuse_until_the_last_attempt)
+    await assert_echoed(start_all(transport, b"persistent"))
 
 
 async def test_resets_map_to_statuses_and_spare_the_connection(script):

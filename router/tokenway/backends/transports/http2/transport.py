@@ -4,17 +4,16 @@ import asyncio
 import contextvars
 from collections import deque
 from functools import cache, partial
+from typing import Any
 
 from grpc import StatusCode
 
 from tokenway.backends.transports.endpoint import Endpoint
-from tokenway.backends.transports.failures import TRANSPORT_CLOSED
+from tokenway.backends.transports.failures import MAX_ATTEMPTS, TRANSPORT_CLOSED
 from tokenway.backends.transports.http2.call import Call, too_large
 from tokenway.backends.transports.http2.headers import request_block
 from tokenway.backends.transports.http2.link import Link
 from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener, Stream
-
-MAX_ATTEMPTS = 4
 
 
 class Http2Transport:
@@ -102,7 +101,8 @@ class Http2Transport:
                 )
                 self._links.append(link)
                 link.lost.add_done_callback(lambda _: self._links.remove(link))
-                await asyncio.wait([link.ready, link.lost], return_when=asyncio.FIRST_COMPLETED)
+                outcomes: list[asyncio.Future[Any]] = [link.ready, link.lost]
+                await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         finally:
             if not link.ready.done():
                 link.drop("the connection was given up")
