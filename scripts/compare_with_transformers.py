@@ -78,6 +78,8 @@ def main() -> int:
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model_path)
     model = AutoModelForCausalLM.from_pretrained(args.model_path, dtype=torch.float32)
+    # On the CPU, torch's first pass can differ from its later ones by nearly the tolerance.
+    from_transformers(model, tokenizer.encode(QUESTIONS[-1]), max_new_tokens=1)
 
     agreed = True
     print("| Router | Tokens in | Tokens out | Same ids | Largest logprob gap | Equals the first |")

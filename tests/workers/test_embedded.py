@@ -1,4 +1,3 @@
-import asyncio
 from collections import Counter
 
 import numpy as np
@@ -130,14 +129,14 @@ async def test_output_logprobs_follow_penalties_bias_and_temperature(model, weig
 @pytest.mark.parametrize(
     ("narrowing", "kept"), [({}, 4), ({"top_k": 3}, 3), ({"top_p": 0.6}, 2), ({"min_p": 0.4}, 3)]
 )
-async def test_tokens_are_drawn_by_their_probability(model, weights, narrowing, kept):
+async def test_tokens_are_drawn_by_their_probability(model, narrowing, kept):
     chances = {5: 0.4, 6: 0.3, 7: 0.2, 8: 0.1}
-    logits = reference_logits(weights, [10])[0]
-    bias = {str(token): 50 + np.log(chance) - logits[token] for token, chance in chances.items()}
-    fields = {"max_new_tokens": 1, "temperature": 1, "logit_bias": bias, **narrowing}
-    replies = await asyncio.gather(*(model.generate([10], **fields) for _ in range(200)))
-
-    counts = Counter(reply.ids[0] for reply in replies)
+    # At this temperature the model's own logits vanish, and the biases set the distribution.
+    bias = {str(token): 1000 * (50 + np.log(chance)) for token, chance in chances.items()}
+    reply = await model.generate(
+        max_new_tokens=200, stream_interval=200, temperature=1000, logit_bias=bias, **narrowing
+    )
+    counts = Counter(reply.ids)
     allowed = dict(list(chances.items())[:kept])
     expected = {token: 200 * chance / sum(allowed.values()) for token, chance in allowed.items()}
     assert dict(counts) == pytest.approx(expected, abs=22)

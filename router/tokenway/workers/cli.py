@@ -31,6 +31,9 @@ def run(args: argparse.Namespace) -> int:
     )
     # gRPC's core would print its own account of a port that is taken.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # NumPy's BLAS threads spin while they wait for each other. With one on every core, any other
+    # busy process, such as the other leg of a pair, makes each step several times slower.
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(max((os.cpu_count() or 1) // 2, 1), 4)))
     # Until the event loop takes the signals over, both interrupt the loading of the model.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
