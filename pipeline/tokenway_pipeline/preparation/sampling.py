@@ -1,6 +1,7 @@
 """Settles the sampling parameters: the client's values, over the model's, over the engine's."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
@@ -16,6 +17,9 @@ from tokenway_pipeline.protocols.common import SamplingFields
 _CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf", "structural_tag")
 # The wire holds 32-bit floats, and a value that rounded to zero would read as unset.
 _SMALLEST_FACTOR = 1e-30
+_MAX_PARAMS_DEPTH = 16
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +79,7 @@ def read_sampling(
         stop_token_ids=fields.stop_token_ids or (),
         logit_bias=_read_logit_bias(fields.logit_bias or {}, prefix + "logit_bias", model),
         constraint=_only_constraint(constraints, audit),
-        custom_params=fields.custom_params,
+        custom_params=_checked_params(fields.custom_params, prefix + "custom_params"),
         require_reasoning=require_reasoning,
     )
 
@@ -112,6 +116,18 @@ def _only_constraint(constraints: dict[str, Constraint], audit: Audit) -> Constr
         raise FieldError(first, f"cannot be combined with {' or '.join(others)}")
     audit.need(first, Feature.CONSTRAINT)
     return constraints[first]
+
+
+def _checked_params(value: T, field: str, depth: int = 0) -> T:
+    """They travel as a protobuf Struct, whose numbers are doubles and whose nesting is bounded."""
+    if isinstance(value, int) and abs(value) > 2**53:
+        raise FieldError(field, "holds an integer that a double cannot carry exactly")
+    if isinstance(value, dict | list):
+        if depth > _MAX_PARAMS_DEPTH:
+            raise FieldError(field, f"is nested more than {_MAX_PARAMS_DEPTH} deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _checked_params(item, field, depth + 1)
+    return value
 
 
 def _read_logit_bias(given: dict[str, float], field: str, model: Model) -> dict[str, float]:
