@@ -1,0 +1,1 @@
+"""Code generated from proto/ by scripts/generate_protos."""

@@ -1,0 +1,108 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Ability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ABILITY_UNSPECIFIED: _ClassVar[Ability]
+    ABILITY_SEED: _ClassVar[Ability]
+    ABILITY_ROUTED_EXPERTS: _ClassVar[Ability]
+    ABILITY_INDEXER_TOPK: _ClassVar[Ability]
+    ABILITY_SAMPLING_MASK: _ClassVar[Ability]
+    ABILITY_HIDDEN_STATES: _ClassVar[Ability]
+    ABILITY_OUTPUT_STORE: _ClassVar[Ability]
+
+class SamplingMaskMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SAMPLING_MASK_MODE_OFF: _ClassVar[SamplingMaskMode]
+    SAMPLING_MASK_MODE_SELECTED: _ClassVar[SamplingMaskMode]
+    SAMPLING_MASK_MODE_SUPPORT: _ClassVar[SamplingMaskMode]
+ABILITY_UNSPECIFIED: Ability
+ABILITY_SEED: Ability
+ABILITY_ROUTED_EXPERTS: Ability
+ABILITY_INDEXER_TOPK: Ability
+ABILITY_SAMPLING_MASK: Ability
+ABILITY_HIDDEN_STATES: Ability
+ABILITY_OUTPUT_STORE: Ability
+SAMPLING_MASK_MODE_OFF: SamplingMaskMode
+SAMPLING_MASK_MODE_SELECTED: SamplingMaskMode
+SAMPLING_MASK_MODE_SUPPORT: SamplingMaskMode
+
+class ModelInfoExtension(_message.Message):
+    __slots__ = ("announcement",)
+    ANNOUNCEMENT_FIELD_NUMBER: _ClassVar[int]
+    announcement: Announcement
+    def __init__(self, announcement: _Optional[_Union[Announcement, _Mapping]] = ...) -> None: ...
+
+class Announcement(_message.Message):
+    __slots__ = ("abilities",)
+    ABILITIES_FIELD_NUMBER: _ClassVar[int]
+    abilities: _containers.RepeatedScalarFieldContainer[Ability]
+    def __init__(self, abilities: _Optional[_Iterable[_Union[Ability, str]]] = ...) -> None: ...
+
+class GenerateRequestExtension(_message.Message):
+    __slots__ = ("options",)
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    options: Options
+    def __init__(self, options: _Optional[_Union[Options, _Mapping]] = ...) -> None: ...
+
+class Options(_message.Message):
+    __slots__ = ("seed", "routed_experts_start", "indexer_topk_start", "hidden_states_start", "sampling_mask", "outputs_via_store")
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_START_FIELD_NUMBER: _ClassVar[int]
+    INDEXER_TOPK_START_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_START_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_VIA_STORE_FIELD_NUMBER: _ClassVar[int]
+    seed: int
+    routed_experts_start: int
+    indexer_topk_start: int
+    hidden_states_start: int
+    sampling_mask: SamplingMaskMode
+    outputs_via_store: bool
+    def __init__(self, seed: _Optional[int] = ..., routed_experts_start: _Optional[int] = ..., indexer_topk_start: _Optional[int] = ..., hidden_states_start: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., outputs_via_store: _Optional[bool] = ...) -> None: ...
+
+class GenerateResponseExtension(_message.Message):
+    __slots__ = ("outputs",)
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    outputs: Outputs
+    def __init__(self, outputs: _Optional[_Union[Outputs, _Mapping]] = ...) -> None: ...
+
+class Outputs(_message.Message):
+    __slots__ = ("weight_version", "sampling_masks", "routed_experts", "indexer_topk", "hidden_states", "output_store_ref_json")
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_MASKS_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_STORE_REF_JSON_FIELD_NUMBER: _ClassVar[int]
+    weight_version: str
+    sampling_masks: _containers.RepeatedCompositeFieldContainer[SamplingMask]
+    routed_experts: Rows
+    indexer_topk: Rows
+    hidden_states: Rows
+    output_store_ref_json: str
+    def __init__(self, weight_version: _Optional[str] = ..., sampling_masks: _Optional[_Iterable[_Union[SamplingMask, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., indexer_topk: _Optional[_Union[Rows, _Mapping]] = ..., hidden_states: _Optional[_Union[Rows, _Mapping]] = ..., output_store_ref_json: _Optional[str] = ...) -> None: ...
+
+class SamplingMask(_message.Message):
+    __slots__ = ("token_ids", "logprobs")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Rows(_message.Message):
+    __slots__ = ("start", "shape", "data")
+    START_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, start: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
