@@ -1,0 +1,96 @@
+"""Writes results as Markdown. Each figure is the median over the rounds."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from statistics import median
+
+from benchmark.results import Latency, Percentiles, Results, Round, Row, Trial
+
+_ROUTERS: dict[str, Callable[[Round], Trial]] = {
+    "Tokenway": attrgetter("tokenway"),
+    "SMG": attrgetter("smg"),
+}
+
+
+def markdown(results: Results) -> str:
+    rows = results.rows
+    count = len(rows[0].rounds)
+    heading = (
+        f"Tokenway {results.tokenway_version} and SMG {results.smg_version}, on {results.machine}. "
+        + ("One round." if count == 1 else f"Medians of {count} rounds, with the ratio's range.")
+    )
+    both = " / ".join(_ROUTERS)
+    cpu = ["CPU per", *_ROUTERS, "Ratio", "Target"]
+    cost = _table(
+        ["Workload", *cpu, f"Peak memory, {both}", f"Served a second, {both}"],
+        map(_cost_line, rows),
+    )
+    latency = _table(
+        ["Workload", "Latency, p50 / p99 in ms", "No router", *(f"{r} adds" for r in _ROUTERS)],
+        (line for row in rows for line in _latency_lines(row)),
+    )
+    rounds = [round_ for row in rows for round_ in row.rounds]
+    startup = _table(
+        ["Router", "Launch to ready", "Idle memory"],
+        (_startup_line(name, list(map(trial, rounds))) for name, trial in _ROUTERS.items()),
+    )
+    return "\n\n".join([heading, *results.caveats, cost, latency, startup])
+
+
+def _cost_line(row: Row) -> list[str]:
+    trials = [list(map(trial, row.rounds)) for trial in _ROUTERS.values()]
+    ratios = [round_.cpu_ratio for round_ in row.rounds]
+    spread = f" ({min(ratios):.2f}–{max(ratios):.2f})" if len(ratios) > 1 else ""
+    return [
+        f"`{row.name}`: {row.title}",
+        row.unit,
+        *(_duration(median(trial.cpu_seconds_per_unit for trial in each)) for each in trials),
+        f"**{median(ratios):.2f}**{spread}",
+        f"≤ {row.target}, {'met' if median(ratios) <= row.target else 'missed'}",
+        " / ".join(_megabytes(median(trial.peak_bytes for trial in each)) for each in trials),
+        " / ".join(f"{median(trial.units_per_second for trial in each):,.0f}" for each in trials),
+    ]
+
+
+def _latency_lines(row: Row) -> Iterator[list[str]]:
+    if row.rounds[0].direct.between_tokens is None:
+        yield _latency_line(row, "whole reply", attrgetter("first"))
+    else:
+        yield _latency_line(row, "first token", attrgetter("first"))
+        yield _latency_line(row, "between tokens", attrgetter("between_tokens"))
+
+
+def _latency_line(row: Row, label: str, pick: Callable[[Latency], Percentiles]) -> list[str]:
+    direct = [pick(round_.direct) for round_ in row.rounds]
+    line = [f"`{row.name}`", label, _milliseconds(direct, ".1f")]
+    for trial in _ROUTERS.values():
+        routed = (pick(trial(round_).latency) for round_ in row.rounds)
+        line.append(_milliseconds(list(map(_difference, routed, direct)), "+z.1f"))
+    return line
+
+
+def _startup_line(name: str, trials: Sequence[Trial]) -> list[str]:
+    ready_seconds = median(trial.ready_seconds for trial in trials)
+    return [name, f"{ready_seconds:.2f} s", _megabytes(median(t.idle_bytes for t in trials))]
+
+
+def _difference(routed: Percentiles, direct: Percentiles) -> Percentiles:
+    return Percentiles(routed.p50 - direct.p50, routed.p99 - direct.p99)
+
+
+def _milliseconds(rounds: Sequence[Percentiles], style: str) -> str:
+    p50, p99 = median(each.p50 for each in rounds), median(each.p99 for each in rounds)
+    return f"{p50 * 1e3:{style}} / {p99 * 1e3:{style}}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
+
+
+def _megabytes(size: float) -> str:
+    return f"{size / 1e6:.0f} MB"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))

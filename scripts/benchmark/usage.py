@@ -1,0 +1,48 @@
+"""CPU time and memory of a process together with its descendants."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CPUCLOCK_SCHED = 2
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of every thread, ended ones included."""
+    return _sum_over_family(pid, _cpu_seconds)
+
+
+def resident_bytes(pid: int) -> int:
+    return int(_sum_over_family(pid, lambda process: _status_bytes(process, "VmRSS")))
+
+
+def peak_resident_bytes(pid: int) -> int:
+    """The kernel's high-water mark since launch, which misses no spike as sampling would."""
+    return int(_sum_over_family(pid, lambda process: _status_bytes(process, "VmHWM")))
+
+
+def _sum_over_family(pid: int, read: Callable[[psutil.Process], float]) -> float:
+    root = psutil.Process(pid)
+    total = read(root)
+    for child in root.children(recursive=True):
+        with suppress(psutil.NoSuchProcess, OSError):  # It ended after it was listed.
+            total += read(child)
+    return total
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    # What clock_getcpuclockid(3) returns: a nanosecond clock, where /proc counts 10 ms ticks.
+    clock = (~process.pid << 3) | _CPUCLOCK_SCHED
+    ticks = process.cpu_times()
+    ended_children: float = ticks.children_user + ticks.children_system
+    return time.clock_gettime(clock) + ended_children
+
+
+def _status_bytes(process: psutil.Process, field: str) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    found = re.search(rf"^{field}:\s+(\d+) kB", status, re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
