@@ -15,13 +15,19 @@ from typing import Any
 
 from smg_grpc_proto.generated.sglang_scheduler_pb2 import GenerateRequest
 
+from tokenway.protos.worker_extension_pb2 import Options
+from tokenway.workers.grpc_face.extension import read_options
+from tokenway.workers.health import HealthMode
+from tokenway.workers.job import RowKind
 from tokenway.workers.serving import Serving, serve
 from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.simulator.engine import Simulator
 from tokenway.workers.simulator.faults import Fault
+from tokenway.workers.simulator.output_store import read_output
+from tokenway.workers.simulator.rows import expected_rows
 from tokenway.workers.simulator.settings import SimulatorSettings
 
-__all__ = ["Fault", "RunningSimulator", "simulator", "simulator_pair", "until"]
+__all__ = ["Fault", "RunningSimulator", "read_output", "simulator", "simulator_pair", "until"]
 
 
 class RunningSimulator:
@@ -45,6 +51,11 @@ class RunningSimulator:
         return list(self._serving.servicer.latest_requests)
 
     @property
+    def options(self) -> list[Options]:
+        """The RL extension of each of `requests`, empty where it had none."""
+        return [read_options(request) for request in self.requests]
+
+    @property
     def aborts(self) -> list[str]:
         """The ids in the latest Abort calls, oldest first."""
         return list(self._serving.servicer.latest_aborts)
@@ -52,6 +63,27 @@ class RunningSimulator:
     @property
     def tokens_generated(self) -> int:
         return self._serving.worker.tokens_generated
+
+    @property
+    def kv_subscribers(self) -> int:
+        return len(self._serving.worker.engine.kv_events.subscribers)
+
+    def expected_rows(self, kind: RowKind, tokens: list[int]):
+        """A row for each token. A reply's rows are `[start:-1]` of its prompt and output's."""
+        return expected_rows(kind, tokens, self.settings)
+
+    def set_weight_version(self, version: str) -> None:
+        self._serving.worker.set_weight_version(version)
+
+    def set_health(self, mode: HealthMode) -> None:
+        """While it is "slow", health checks wait for the next mode."""
+        self._serving.worker.health.set(mode)
+
+    def break_kv_streams(self) -> None:
+        """Ends each subscription with DATA_LOSS."""
+        events = self._serving.worker.engine.kv_events
+        for subscriber in list(events.subscribers):
+            events.cut_off(subscriber)
 
     async def until_running(self, count: int = 1) -> None:
         await until(lambda: len(self.running) >= count)

@@ -1,18 +1,21 @@
 """grpcio's generated client, with shorthands for building requests and reading streams."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
+import numpy as np
 import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
+from tokenway.protos import worker_extension_pb2 as ext
+
 PROMPT = [10, 20, 30, 40, 50]
 
 
-def request(prompt=PROMPT, *, simulator=None, **fields):
-    """`fields` belong to GenerateRequest or to its sampling parameters."""
+def request(prompt=PROMPT, *, simulator=None, options=None, **fields):
+    """`fields` belong to GenerateRequest or to its sampling parameters, `options` to Options."""
     fields = {"request_id": "r", "stream": True, "logprob_start_len": -1} | fields
     sampling = {
         name: fields.pop(name)
@@ -21,7 +24,9 @@ def request(prompt=PROMPT, *, simulator=None, **fields):
     }
     if simulator is not None:
         sampling["custom_params"] = {"simulator": simulator}
-    return pb.GenerateRequest(tokenized={"input_ids": prompt}, sampling_params=sampling, **fields)
+    stock = pb.GenerateRequest(tokenized={"input_ids": prompt}, sampling_params=sampling, **fields)
+    extension = ext.GenerateRequestExtension(options=options)
+    return pb.GenerateRequest.FromString(stock.SerializeToString() + extension.SerializeToString())
 
 
 def room(bootstrap_port, number=7):
@@ -37,6 +42,18 @@ class Reply:
     chunks: list
     complete: pb.GenerateComplete | None = None
     error: grpc.aio.AioRpcError | None = None
+    outputs: list[ext.Outputs] = field(default_factory=list)
+    """The extension of each message."""
+
+    @property
+    def masks(self):
+        return [mask for outputs in self.outputs for mask in outputs.sampling_masks]
+
+    def rows(self, kind):
+        """The first position, and the rows as lists."""
+        rows = getattr(self.outputs[-1], kind)
+        values = np.frombuffer(rows.data, "<f4" if kind == "hidden_states" else "<i4")
+        return rows.start, values.reshape(rows.shape).tolist()
 
     @property
     def ids(self):
@@ -64,6 +81,8 @@ async def read_rest(call):
     try:
         while (message := await call.read()) is not grpc.aio.EOF:
             assert reply.complete is None, "a message came after `complete`"
+            extension = ext.GenerateResponseExtension.FromString(message.SerializeToString())
+            reply.outputs.append(extension.outputs)
             if message.HasField("chunk"):
                 reply.chunks.append(message.chunk)
             else:

@@ -114,7 +114,7 @@ async def test_the_context_caps_the_output(start):
 REFUSED = [
     ("regex", {"regex": "a+"}),
     ("json_schema", {"json_schema": "{}"}),
-    ("stop", {"stop": ["x"]}),
+    ("stop", {"stop": [""]}),
     ("n", {"n": 2}),
     ("return_hidden_states", {"return_hidden_states": True}),
     ("lora_id", {"lora_id": "adapter"}),

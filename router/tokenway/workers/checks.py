@@ -3,13 +3,15 @@
 import math
 from collections.abc import Collection
 
+from tokenway.workers.engine import Engine
 from tokenway.workers.errors import RefusalError
-from tokenway.workers.job import Job, LogprobsWanted, Sampling
+from tokenway.workers.job import Ability, Job, LogprobsWanted, Sampling
 from tokenway.workers.model_card import ModelCard
 from tokenway.workers.settings import Role
 
 
-def check_job(job: Job, card: ModelCard, role: Role) -> None:
+def check_job(job: Job, engine: Engine, role: Role) -> None:
+    card = engine.card
     if not 1 <= len(job.prompt) <= card.max_prompt_length:
         raise RefusalError(
             "input_ids", f"must hold 1 to {card.max_prompt_length} tokens, not {len(job.prompt)}"
@@ -19,8 +21,13 @@ def check_job(job: Job, card: ModelCard, role: Role) -> None:
     _check_sampling(job.sampling, card)
     if job.logprobs:
         _check_logprobs(job.logprobs, len(job.prompt), card)
-    if job.stopping.min_new_tokens and card.tokenizer is None:
-        raise RefusalError("min_new_tokens", "needs a worker with a tokenizer")
+    if card.tokenizer is None:
+        _check_needs_no_tokenizer(job)
+    if "" in job.stopping.stop_strings:
+        raise RefusalError("stop", "must not hold an empty string")
+    _check_extras(job, engine.abilities)
+    if job.dp_rank is not None:
+        _check_range("data_parallel_rank", job.dp_rank, 0, engine.dp_size - 1)
     if job.stream_interval is not None:
         _check_range("stream_interval", job.stream_interval, 1, math.inf)
     if role == "null" and job.bootstrap:
@@ -31,6 +38,27 @@ def check_job(job: Job, card: ModelCard, role: Role) -> None:
         )
     if job.bootstrap:
         _check_range("bootstrap_port", job.bootstrap.port, 1, 65535)
+
+
+def _check_needs_no_tokenizer(job: Job) -> None:
+    needs = {"min_new_tokens": job.stopping.min_new_tokens, "stop": job.stopping.stop_strings}
+    for field, is_used in needs.items():
+        if is_used:
+            raise RefusalError(field, "needs a worker with a tokenizer")
+
+
+def _check_extras(job: Job, abilities: frozenset[Ability]) -> None:
+    needs: dict[Ability, object] = {
+        "seed": job.sampling.seed is not None,
+        "sampling_mask": job.extras.sampling_mask,
+        "output_store": job.extras.via_store,
+    }
+    for kind, start in job.extras.row_starts.items():
+        needs[kind] = True
+        _check_range(f"{kind}_start", start, 0, len(job.prompt))
+    for ability, is_needed in needs.items():
+        if is_needed and ability not in abilities:
+            raise RefusalError(ability, "this worker does not have it")
 
 
 def _check_sampling(sampling: Sampling, card: ModelCard) -> None:

@@ -1,10 +1,12 @@
 """What a worker needs from an engine."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenway.workers.generation import Generation
+from tokenway.workers.job import Ability
+from tokenway.workers.kv_events import KvEvents
 from tokenway.workers.model_card import ModelCard
-from tokenway.workers.outputs import Prefilled
+from tokenway.workers.outputs import Extras, Prefilled
 
 
 class Sequence(Protocol):
@@ -25,13 +27,22 @@ class Sequence(Protocol):
     def uncached_tokens(self) -> int:
         """How much of the prompt is still to be computed."""
 
+    def extras(self) -> Extras:
+        """Asked at most once, after the request has finished or was aborted."""
+
     def release(self) -> None:
         """Called once, however the request ended."""
 
 
 class Engine(Protocol):
     card: ModelCard
+    abilities: frozenset[Ability]
+    dp_size: int
     token_capacity: int
+    """Of each rank."""
+    kv_events: KvEvents | None
+    server_args: dict[str, Any]
+    """The engine's own settings, under SGLang's names."""
 
     def admit(self, generation: Generation) -> Sequence:
         """Takes a request on, or raises RequestError."""

@@ -37,13 +37,17 @@ WORKER_FLAGS: dict[str, dict[str, Any]] = {
     "--weight-version": {"help": f"the version to report (default: {_WORKER.weight_version})"},
     "--skip-tokenizer-init": {
         "action": "store_true",
-        "help": "load no tokenizer, and so refuse min_new_tokens",
+        "help": "load no tokenizer, and so refuse stop strings and min_new_tokens",
     },
     "--stream-interval": _number(int, 1)
     | {"help": f"tokens in a chunk, unless the request says (default: {_WORKER.stream_interval})"},
     "--complete-repeats": {
         "choices": ("last-chunk", "everything"),
         "help": "what ends a stream: as in SGLang's Python servicer (default), or its Rust one",
+    },
+    "--stock-protocol": {
+        "action": "store_true",
+        "help": "neither announce nor read the RL extension, as a stock SGLang worker",
     },
     "--random-seed": _number(int, 0) | {"help": "for sampling, and for the rates of faults"},
     "--disaggregation-mode": {
@@ -66,19 +70,44 @@ SIMULATOR_FLAGS: dict[str, dict[str, Any]] = {
     "--page-size": _number(int, 1)
     | {"help": f"tokens in a block of the prefix cache (default: {_SIMULATOR.page_size})"},
     "--max-total-tokens": _number(int, 1)
-    | {"help": f"the prefix cache's capacity (default: {_SIMULATOR.max_total_tokens})"},
+    | {"help": f"each rank's prefix cache (default: {_SIMULATOR.max_total_tokens})"},
     "--default-max-new-tokens": _number(int, 1)
     | {"help": f"for requests that set no limit (default: {_SIMULATOR.default_max_new_tokens})"},
     "--mean-reply-tokens": _number(int, 1)
     | {"help": "emit EOS after so many tokens on average (default: never)"},
     "--vocab-size": _number(int, 2, 2**24)
     | {"help": "simulate a model that has no files; its last id is EOS"},
+    "--num-layers": _number(int, 1)
+    | {"help": f"layers that route to experts (default: {_SIMULATOR.num_layers})"},
+    "--num-experts": _number(int, 1, 2**16)
+    | {"help": f"experts in a layer (default: {_SIMULATOR.num_experts})"},
+    "--experts-per-token": _number(int, 1)
+    | {"help": f"the top-k of the routing (default: {_SIMULATOR.experts_per_token})"},
+    "--indexer-layers": _number(int, 1)
+    | {"help": f"layers with an attention indexer (default: {_SIMULATOR.indexer_layers})"},
+    "--indexer-topk": _number(int, 1)
+    | {"help": f"positions that an indexer picks (default: {_SIMULATOR.indexer_topk})"},
+    "--hidden-size": _number(int, 1)
+    | {"help": f"numbers in a hidden state (default: {_SIMULATOR.hidden_size})"},
+    "--decode-repeats-prompt-rows": {
+        "action": "store_true",
+        "help": "as a decode worker, return wrong rows for the prompt too, like older engines",
+    },
+    "--output-store-dir": {"metavar": "FOLDER", "help": "have an output store, and keep it there"},
+    "--dp-size": _number(int, 1, 4096)
+    | {"help": "ranks, each with its own cache, prefill queue and batch (default: 1)"},
+    "--load-balance-method": {
+        "choices": ("round_robin", "follow_bootstrap_room"),
+        "help": "for requests that name no rank (default: round_robin)",
+    },
+    "--kv-events": {"action": "store_true", "help": "serve SubscribeKvEvents"},
     "--fault": {
         "action": "append",
         "dest": "faults",
         "type": _fault,
         "metavar": "KIND[,FIELD=VALUE...]",
-        "help": "refuse, fail, hang, truncate or exit, with after_tokens, rate, code, message and "
-        "role, as in fail,after_tokens=5,rate=0.1; may be repeated",
+        "help": "refuse, fail, hang, truncate, exit, drop_output, short_rows, short_logprobs or "
+        "drop_kv_batch, with after_tokens, rate, code, message, role and output, "
+        "as in fail,after_tokens=5,rate=0.1; may be repeated",
     },
 }

@@ -2,13 +2,14 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import chain, repeat
 
 from tokenway.workers.job import Job
 from tokenway.workers.model_card import ModelCard
-from tokenway.workers.outputs import Finish, Prefilled, Tokens
+from tokenway.workers.outputs import Extras, Finish, Prefilled, Tokens
 from tokenway.workers.settings import WorkerSettings
+from tokenway.workers.stop_strings import StopStrings
 
 _NEVER = sys.maxsize
 
@@ -17,6 +18,8 @@ class Generation:
     def __init__(self, job: Job, card: ModelCard, settings: WorkerSettings) -> None:
         self.job = job
         self.role = settings.disaggregation_mode
+        self.weight_version = settings.weight_version
+        self.collect_extras: Callable[[], Extras] = Extras
         self.prefilled: Prefilled | None = None
         self.output = Tokens()
         self.finish: Finish | None = None
@@ -24,7 +27,9 @@ class Generation:
         """No more tokens will be taken."""
         self.stop_ids = frozenset((*job.stopping.stop_token_ids, *card.eos_ids))
 
-        # An engine may change these three while it admits the request.
+        # An engine may change these while it admits the request.
+        self.rank = 0
+        self.on_halt: Callable[[], None] | None = None
         self.budget = 1 if self.role == "prefill" else card.context_length - len(job.prompt)
         if job.stopping.max_new_tokens is not None:
             self.budget = min(self.budget, job.stopping.max_new_tokens)
@@ -33,6 +38,8 @@ class Generation:
         interval = job.stream_interval or settings.stream_interval
         self.chunk_sizes: Iterator[int] = chain([1], repeat(interval))
 
+        strings, tokenizer = job.stopping.stop_strings, card.tokenizer
+        self._stop_strings = StopStrings(strings, tokenizer) if strings and tokenizer else None
         self._error: BaseException | None = None
         self._wake_reader_at = _NEVER
         self._progress = asyncio.Event()
@@ -62,6 +69,12 @@ class Generation:
         if not self.job.stopping.ignore_eos and not self.stop_ids.isdisjoint(ids):
             last = next(at for at, token in enumerate(ids) if token in self.stop_ids)
             self.finish = Finish("stop", ids[last])
+            del ids[last + 1 :]
+        if self._stop_strings and (
+            found := self._stop_strings.feed(ids[:-1] if self.finish else ids)
+        ):
+            last, text = found
+            self.finish = Finish("stop", matched_text=text)
             del ids[last + 1 :]
         self.output.extend(tokens if len(ids) == len(tokens.ids) else tokens.between(0, len(ids)))
 
@@ -108,5 +121,7 @@ class Generation:
         return self.finish
 
     def _halt(self) -> None:
+        if self.on_halt and not self.halted:
+            self.on_halt()
         self.halted = True
         self._progress.set()

@@ -1,7 +1,14 @@
 """One request to a worker, free of any wire format."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+RowKind = Literal["routed_experts", "indexer_topk", "hidden_states"]
+Ability = RowKind | Literal["seed", "sampling_mask", "output_store"]
+MaskMode = Literal["selected", "support"]
+ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
+
+ROW_KINDS: tuple[RowKind, ...] = get_args(RowKind)
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +21,7 @@ class Sampling:
     presence_penalty: float
     repetition_penalty: float
     logit_bias: dict[int, float]
+    seed: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +29,7 @@ class Stopping:
     max_new_tokens: int | None
     min_new_tokens: int
     stop_token_ids: list[int]
+    stop_strings: list[str]
     ignore_eos: bool
 
 
@@ -30,6 +39,29 @@ class LogprobsWanted:
     """The prompt's tokens after this position are scored. None scores none of them."""
     top_count: int
     selected_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ExtrasWanted:
+    """The outputs that RL trainers ask for."""
+
+    row_starts: dict[RowKind, int]
+    """The first position of each kind of row that is wanted."""
+    sampling_mask: MaskMode | None
+    via_store: bool
+
+
+class Constraint(NamedTuple):
+    kind: ConstraintKind
+    text: str
+
+
+class CacheNamespace(NamedTuple):
+    """Requests share cached prefixes only if all of these are equal."""
+
+    lora_path: str | None = None
+    cache_salt: str | None = None
+    extra_key: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,3 +83,9 @@ class Job:
     stream_interval: int | None
     bootstrap: Bootstrap | None
     custom_params: dict[str, Any]
+    extras: ExtrasWanted
+    constraint: Constraint | None
+    dp_rank: int | None
+    namespace: CacheNamespace = field(default_factory=CacheNamespace)
+    unmodelled_fields: tuple[str, ...] = ()
+    """Fields, such as an image, that would change a real model's output and no engine here has."""

@@ -1,8 +1,11 @@
 """What an engine produces. These are msgspec structs, as they also travel within a pair."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from numpy.typing import NDArray
+
+from tokenway.workers.job import RowKind
 
 
 class Row(NamedTuple):
@@ -19,16 +22,24 @@ class Tokens(Struct):
     logprobs: list[float] = []
     top: list[Row] = []
     selected: list[Row] = []
+    masks: list[Row] = []
 
     def extend(self, more: "Tokens") -> None:
         self.ids += more.ids
         self.logprobs += more.logprobs
         self.top += more.top
         self.selected += more.selected
+        self.masks += more.masks
 
     def between(self, start: int, end: int) -> "Tokens":
         span = slice(start, end)
-        return Tokens(self.ids[span], self.logprobs[span], self.top[span], self.selected[span])
+        return Tokens(
+            self.ids[span],
+            self.logprobs[span],
+            self.top[span],
+            self.selected[span],
+            self.masks[span],
+        )
 
 
 class Prefilled(Struct):
@@ -43,3 +54,18 @@ class Prefilled(Struct):
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "abort"]
     matched_id: int | None = None
+    matched_text: str | None = None
+
+
+class Rows(NamedTuple):
+    """A row for each position from `start` on."""
+
+    start: int
+    values: NDArray[Any]
+
+
+class Extras(Struct):
+    """What comes only with the end of a request."""
+
+    rows: dict[RowKind, Rows] = {}
+    store_ref: dict[str, Any] | None = None

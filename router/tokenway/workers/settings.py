@@ -22,6 +22,7 @@ class WorkerSettings:
     skip_tokenizer_init: bool = False
     stream_interval: int = 1
     complete_repeats: Literal["last-chunk", "everything"] = "last-chunk"
+    stock_protocol: bool = False
     random_seed: int | None = None
     disaggregation_mode: Role = "null"
     disaggregation_bootstrap_port: int = 8998

@@ -1,8 +1,10 @@
 """Takes each request through an engine, alone or as one leg of a pair."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from tokenway.workers.engine import Engine, Sequence
 from tokenway.workers.errors import RefusalError
 from tokenway.workers.generation import Generation
 from tokenway.workers.handoff import Handoff, Rooms, fetch_handoff
+from tokenway.workers.health import Health
 from tokenway.workers.job import Bootstrap, Job
 from tokenway.workers.outputs import Prefilled
 from tokenway.workers.settings import WorkerSettings
@@ -21,26 +24,37 @@ class Running(NamedTuple):
     task: asyncio.Task[None]
 
 
+@dataclass(slots=True)
+class Totals:
+    """A rank's tokens since the start."""
+
+    prompt: int = 0
+    cached: int = 0
+    ended_output: int = 0
+
+
 class Worker:
     def __init__(self, engine: Engine, settings: WorkerSettings) -> None:
         self.engine = engine
         self.settings = settings
         self.rooms = Rooms(settings.disaggregation_timeout)
         self.running: dict[Generation, Running] = {}
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
-        self._tokens_of_ended_requests = 0
+        self.totals = [Totals() for _ in range(engine.dp_size)]
+        self.health = Health()
+        self.start_time = time.time()
 
     @property
     def tokens_generated(self) -> int:
-        return self._tokens_of_ended_requests + sum(len(g.output.ids) for g in self.running)
+        ended = sum(totals.ended_output for totals in self.totals)
+        return ended + sum(len(g.output.ids) for g in self.running)
 
     @contextmanager
     def generate(self, job: Job) -> Iterator[Generation]:
         """Starts the job. Leaving the block drops whatever remains of it."""
-        check_job(job, self.engine.card, self.settings.disaggregation_mode)
+        check_job(job, self.engine, self.settings.disaggregation_mode)
         generation = Generation(job, self.engine.card, self.settings)
         sequence = self.engine.admit(generation)
+        generation.collect_extras = sequence.extras
         task = asyncio.create_task(self._drive(generation, sequence))
         self.running[generation] = Running(sequence, task)
         # Unlike a `finally` in the task, this also runs if it is cancelled before it starts.
@@ -54,6 +68,10 @@ class Worker:
         for generation, (_, task) in self.running.items():
             if generation.job.id.startswith(id_prefix) and task.cancel():
                 generation.abort()
+
+    def set_weight_version(self, version: str) -> None:
+        """Requests that are running end on the version that they began with."""
+        self.settings = replace(self.settings, weight_version=version)
 
     async def flush_cache(self, patience: float) -> bool:
         """Flushes if the worker is idle, or becomes so within `patience` seconds."""
@@ -72,8 +90,8 @@ class Worker:
             prefilled = await self._take_over(job, job.bootstrap, sequence)
         else:
             prefilled = await sequence.prefill()
-        self.prompt_tokens += len(job.prompt)
-        self.cached_tokens += prefilled.cached_tokens
+        self.totals[generation.rank].prompt += len(job.prompt)
+        self.totals[generation.rank].cached += prefilled.cached_tokens
         generation.begin(prefilled)
         await sequence.decode()
         if job.bootstrap and generation.role == "prefill":
@@ -92,6 +110,6 @@ class Worker:
         return handoff.prefilled
 
     def _retire(self, generation: Generation, task: asyncio.Task[None]) -> None:
-        self._tokens_of_ended_requests += len(generation.output.ids)
+        self.totals[generation.rank].ended_output += len(generation.output.ids)
         generation.close(None if task.cancelled() else task.exception())
         self.running.pop(generation).sequence.release()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from tokenway.workers.embedded.llama import Llama
 from tokenway.workers.embedded.sampling import sample, score
 from tokenway.workers.errors import RefusalError, StartupError
 from tokenway.workers.generation import Generation
+from tokenway.workers.job import Ability
+from tokenway.workers.kv_events import KvEvents
 from tokenway.workers.model_card import read_model_card
-from tokenway.workers.outputs import Prefilled, Tokens
+from tokenway.workers.outputs import Extras, Prefilled, Tokens
 from tokenway.workers.settings import WorkerSettings
 
 # Bounds the attention scores and logits in memory, and how long other requests wait for a turn.
@@ -23,10 +26,15 @@ _PROMPT_TOKENS_PER_TURN = 128
 
 
 class EmbeddedModel:
+    abilities = frozenset[Ability](["seed"])
+    dp_size = 1
+    kv_events: KvEvents | None = None
+
     def __init__(self, settings: WorkerSettings) -> None:
         folder = locate(settings.model_path, weights=True)
         self.card = read_model_card(folder, settings)
         self.token_capacity = self.card.context_length
+        self.server_args: dict[str, Any] = {}
         limit = self.card.config.get("max_position_embeddings", self.card.context_length)
         if self.card.context_length > limit:
             raise StartupError(f"--context-length is above the model's {limit} positions")
@@ -36,8 +44,14 @@ class EmbeddedModel:
         self._try_one_token()
 
     def admit(self, generation: Generation) -> "ModelSequence":
-        if generation.job.custom_params:
-            raise RefusalError("custom_params", "the embedded model takes none")
+        job = generation.job
+        unsupported = {
+            "custom_params": job.custom_params,
+            "lora_path": job.namespace.lora_path,
+            "constraint": job.constraint,
+        }
+        for field in (*job.unmodelled_fields, *filter(unsupported.get, unsupported)):
+            raise RefusalError(field, "the embedded model does not take it")
         return ModelSequence(self, generation)
 
     def flush_cache(self) -> None:
@@ -85,6 +99,9 @@ class ModelSequence:
     def uncached_tokens(self) -> int:
         return len(self._job.prompt) - self._cache.length
 
+    def extras(self) -> Extras:
+        return Extras()
+
     def release(self) -> None:
         """The cache goes with this object, once a turn that is under way has ended."""
 
@@ -108,4 +125,11 @@ class ModelSequence:
 
     def _sample(self) -> Tokens:
         logits = self._engine.model.logits(self._last_hidden)
-        return sample(logits, self._generation, self._engine.random)
+        return sample(logits, self._generation, self._random())
+
+    def _random(self) -> np.random.Generator:
+        if (seed := self._job.sampling.seed) is None:
+            return self._engine.random
+        # A draw depends on its position alone, so a pair and a resumed reply draw the same.
+        position = len(self._job.prompt) + len(self._generation.output.ids)
+        return np.random.default_rng([seed % 2**64, position])

@@ -24,12 +24,7 @@ def sample(logits: Floats, generation: Generation, random: np.random.Generator) 
     else:
         logprobs = _log_softmax(logits, sampling.temperature)
         token = _draw(logprobs, sampling, random)
-    if wanted is None:
-        return Tokens([token])
-    tokens = _describe(logprobs, token, wanted)
-    if wanted.selected_ids:
-        tokens.selected = [Row(logprobs[wanted.selected_ids].tolist(), wanted.selected_ids)]
-    return tokens
+    return _describe(logprobs, token, wanted) if wanted else Tokens([token])
 
 
 def score(logits: Floats, ids: list[int], wanted: LogprobsWanted) -> Tokens:
@@ -74,4 +69,6 @@ def _describe(logprobs: Floats, token: int, wanted: LogprobsWanted) -> Tokens:
         best = np.argpartition(-logprobs, count - 1)[:count]
         best = best[np.argsort(-logprobs[best])]
         tokens.top = [Row(logprobs[best].tolist(), best.tolist())]
+    if wanted.selected_ids:
+        tokens.selected = [Row(logprobs[wanted.selected_ids].tolist(), wanted.selected_ids)]
     return tokens

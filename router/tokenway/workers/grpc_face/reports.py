@@ -2,91 +2,64 @@
 
 import json
 import time
-from dataclasses import asdict
 from datetime import UTC, datetime
-from importlib.metadata import version
+from statistics import fmean
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from tokenway.workers import description
+from tokenway.workers.grpc_face.extension import announce
 from tokenway.workers.load import Load
-from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.worker import Worker
-
-_VERSION = f"tokenway-{version('tokenway')}"
 
 
 def model_info(worker: Worker) -> pb.GetModelInfoResponse:
-    card, settings = worker.engine.card, worker.settings
+    card = worker.engine.card
     defaults = card.sampling_defaults
-    return pb.GetModelInfoResponse(
-        model_path=settings.model_path,
-        tokenizer_path=settings.tokenizer_path or settings.model_path,
-        served_model_name=settings.served_model_name or settings.model_path,
-        weight_version=settings.weight_version,
-        is_generation=True,
+    info = pb.GetModelInfoResponse(
+        **description.model_facts(worker),
         max_context_length=card.context_length,
         max_req_input_len=card.max_prompt_length,
         vocab_size=card.vocab_size,
         eos_token_ids=card.eos_ids,
         bos_token_id=card.config.get("bos_token_id"),
         pad_token_id=card.config.get("pad_token_id"),
-        model_type=card.config.get("model_type"),
-        architectures=card.config.get("architectures"),
         default_sampling_params_json=json.dumps(defaults) if defaults else "",
     )
-
-
-def server_info(worker: Worker, start_time: float) -> pb.GetServerInfoResponse:
-    info = pb.GetServerInfoResponse(
-        active_requests=len(worker.running),
-        uptime_seconds=time.time() - start_time,
-        sglang_version=_VERSION,
-        server_type="grpc",
-        max_total_num_tokens=worker.engine.token_capacity,
-    )
-    info.start_time.FromSeconds(int(start_time))
-    info.server_args.update(_server_args(worker.settings))
-    info.scheduler_info.update(
-        {
-            "max_total_num_tokens": worker.engine.token_capacity,
-            "max_req_input_len": worker.engine.card.max_prompt_length,
-        }
-    )
+    if not worker.settings.stock_protocol:
+        announce(info, worker.engine.abilities)
     return info
 
 
-def loads(load: Load) -> pb.GetLoadsResponse:
-    usage = min(load.used_tokens / load.token_capacity, 1.0)
-    rank = pb.SchedulerLoad(
-        num_running_reqs=load.running,
-        num_waiting_reqs=load.waiting,
-        num_total_reqs=load.running + load.waiting,
-        num_waiting_uncached_tokens=load.waiting_uncached_tokens,
-        num_used_tokens=load.used_tokens,
-        max_total_num_tokens=load.token_capacity,
-        token_usage=usage,
-        gen_throughput=load.tokens_per_second,
-        cache_hit_rate=load.cache_hit_rate,
+def server_info(worker: Worker) -> pb.GetServerInfoResponse:
+    info = pb.GetServerInfoResponse(
+        active_requests=len(worker.running),
+        uptime_seconds=time.time() - worker.start_time,
+        sglang_version=description.VERSION,
+        server_type="grpc",
+        max_total_num_tokens=worker.engine.token_capacity,
     )
+    info.start_time.FromSeconds(int(worker.start_time))
+    info.server_args.update(description.server_args(worker))
+    info.scheduler_info.update(description.scheduler_info(worker))
+    return info
+
+
+def loads(readings: list[Load]) -> pb.GetLoadsResponse:
+    ranks = [
+        pb.SchedulerLoad(**load, num_total_reqs=load["num_running_reqs"] + load["num_waiting_reqs"])
+        for load in readings
+    ]
     return pb.GetLoadsResponse(
         timestamp=datetime.now(UTC).isoformat(),
-        version=_VERSION,
-        dp_rank_count=1,
-        loads=[rank],
+        version=description.VERSION,
+        dp_rank_count=len(ranks),
+        loads=ranks,
         aggregate=pb.AggregateMetrics(
-            total_running_reqs=load.running,
-            total_waiting_reqs=load.waiting,
-            total_reqs=rank.num_total_reqs,
-            avg_token_usage=usage,
-            avg_throughput=load.tokens_per_second,
+            total_running_reqs=sum(rank.num_running_reqs for rank in ranks),
+            total_waiting_reqs=sum(rank.num_waiting_reqs for rank in ranks),
+            total_reqs=sum(rank.num_total_reqs for rank in ranks),
+            avg_token_usage=fmean(rank.token_usage for rank in ranks),
+            avg_throughput=fmean(rank.gen_throughput for rank in ranks),
         ),
     )
-
-
-def _server_args(settings: WorkerSettings) -> dict[str, str | float | None]:
-    return asdict(settings) | {
-        "tokenizer_path": settings.tokenizer_path or settings.model_path,
-        "served_model_name": settings.served_model_name or settings.model_path,
-        "tp_size": 1,
-        "dp_size": 1,
-    }

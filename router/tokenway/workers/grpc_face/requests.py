@@ -3,23 +3,44 @@
 from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from tokenway.protos.worker_extension_pb2 import Options
 from tokenway.workers.errors import RefusalError
-from tokenway.workers.job import Bootstrap, Job, LogprobsWanted, Sampling, Stopping
+from tokenway.workers.grpc_face.extension import read_extras_wanted, read_options
+from tokenway.workers.job import (
+    Bootstrap,
+    Constraint,
+    ConstraintKind,
+    Job,
+    LogprobsWanted,
+    Sampling,
+    Stopping,
+)
+from tokenway.workers.settings import WorkerSettings
+
+_CONSTRAINT_KINDS: dict[str, ConstraintKind] = {
+    "json_schema": "json_schema",
+    "regex": "regex",
+    "ebnf_grammar": "ebnf",
+    "structural_tag": "structural_tag",
+}
 
 
-def read_job(request: pb.GenerateRequest, default_bootstrap_port: int) -> Job:
+def read_job(request: pb.GenerateRequest, settings: WorkerSettings) -> Job:
     _refuse_unsupported(request)
     params = request.sampling_params
     pair = request.disaggregated_params
-    bootstrap_port = pair.bootstrap_port or default_bootstrap_port
+    bootstrap_port = pair.bootstrap_port or settings.disaggregation_bootstrap_port
+    options = Options() if settings.stock_protocol else read_options(request)
+    constraint = params.WhichOneof("constraint")
     return Job(
         id=request.request_id,
         prompt=request.tokenized.input_ids[:],
-        sampling=_read_sampling(params),
+        sampling=_read_sampling(params, options.seed if options.HasField("seed") else None),
         stopping=Stopping(
             max_new_tokens=params.max_new_tokens if params.HasField("max_new_tokens") else None,
             min_new_tokens=params.min_new_tokens,
             stop_token_ids=params.stop_token_ids[:],
+            stop_strings=params.stop[:],
             ignore_eos=params.ignore_eos,
         ),
         logprobs=_read_logprobs(request) if request.return_logprob else None,
@@ -28,28 +49,30 @@ def read_job(request: pb.GenerateRequest, default_bootstrap_port: int) -> Job:
         if pair.bootstrap_host
         else None,
         custom_params=MessageToDict(params.custom_params) if params.custom_params else {},
+        extras=read_extras_wanted(options),
+        constraint=Constraint(_CONSTRAINT_KINDS[constraint], getattr(params, constraint))
+        if constraint
+        else None,
+        dp_rank=request.data_parallel_rank if request.HasField("data_parallel_rank") else None,
     )
 
 
 def _refuse_unsupported(request: pb.GenerateRequest) -> None:
     params = request.sampling_params
     unsupported = {
-        params.WhichOneof("constraint") or "constraint": params.HasField("constraint"),
-        "stop": params.stop,
         "n": params.n > 1,
         "return_hidden_states": request.return_hidden_states,
         "lora_id": request.lora_id,
         "mm_inputs": request.mm_inputs.ByteSize(),
         "input_embeds": request.input_embeds,
         "custom_logit_processor": request.custom_logit_processor,
-        "data_parallel_rank": request.data_parallel_rank,
     }
     for field, is_used in unsupported.items():
         if is_used:
             raise RefusalError(field, "this worker supports only the default value")
 
 
-def _read_sampling(params: pb.SamplingParams) -> Sampling:
+def _read_sampling(params: pb.SamplingParams, seed: int | None) -> Sampling:
     if not all(key.isdecimal() for key in params.logit_bias):
         raise RefusalError("logit_bias", "its keys must be token ids")
     # Proto3 cannot tell zero from unset. As in SGLang, a zero temperature is meant, and means
@@ -63,6 +86,7 @@ def _read_sampling(params: pb.SamplingParams) -> Sampling:
         presence_penalty=params.presence_penalty,
         repetition_penalty=params.repetition_penalty or 1.0,
         logit_bias={int(key): bias for key, bias in params.logit_bias.items()},
+        seed=seed,
     )
 
 

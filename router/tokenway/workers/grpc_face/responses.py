@@ -6,12 +6,15 @@ from msgspec.structs import replace
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.workers.generation import Generation
+from tokenway.workers.grpc_face.extension import attach_outputs
 from tokenway.workers.outputs import Row, Tokens
+from tokenway.workers.settings import WorkerSettings
 
 
 async def responses(
-    generation: Generation, *, stream: bool, repeat_everything: bool
+    generation: Generation, settings: WorkerSettings, *, stream: bool
 ) -> AsyncIterator[pb.GenerateResponse]:
+    version = "" if settings.stock_protocol else generation.weight_version
     chunk, chunks_sent, tokens_sent = Tokens(), 0, 0
     if stream:
         async for chunk in generation.chunks():
@@ -20,18 +23,27 @@ async def responses(
             response = pb.GenerateResponse(request_id=generation.job.id)
             response.chunk.token_ids.extend(chunk.ids)
             _fill(response.chunk, generation, chunk, tokens_sent, with_prompt=chunks_sent == 1)
+            attach_outputs(response, version if chunks_sent == 1 else "", chunk.masks, None)
             yield response
 
     finish = await generation.outcome()
     output = generation.output
-    whole = repeat_everything or chunks_sent <= 1
+    whole = settings.complete_repeats == "everything" or chunks_sent <= 1
     # SGLang's Python servicer repeats its last chunk here, but with every selected row.
     repeated = output if whole else replace(chunk, selected=output.selected)
     complete = pb.GenerateComplete(
-        output_ids=repeated.ids, finish_reason=finish.reason, matched_token_id=finish.matched_id
+        output_ids=repeated.ids,
+        finish_reason=finish.reason,
+        matched_token_id=finish.matched_id,
+        matched_stop_str=finish.matched_text,
     )
     _fill(complete, generation, repeated, len(output.ids), with_prompt=whole)
-    yield pb.GenerateResponse(request_id=generation.job.id, complete=complete)
+    response = pb.GenerateResponse(request_id=generation.job.id, complete=complete)
+    if not settings.stock_protocol:
+        attach_outputs(
+            response, version, [] if stream else output.masks, generation.collect_extras()
+        )
+    yield response
 
 
 def _fill(
@@ -51,7 +63,7 @@ def _fill(
     if job.logprobs is None:
         return
     logprobs = message.output_logprobs
-    logprobs.token_ids.extend(tokens.ids)
+    logprobs.token_ids.extend(tokens.ids[: len(tokens.logprobs)])
     logprobs.token_logprobs.extend(tokens.logprobs)
     logprobs.top_logprobs.extend(_rows(tokens.top))
     logprobs.token_ids_logprobs.extend(_rows(tokens.selected))

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
@@ -16,9 +15,11 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as pb_grpc
 
 from tokenway.workers.errors import RequestError, SimulatedCrash, SimulatedTruncation
 from tokenway.workers.grpc_face import reports
+from tokenway.workers.grpc_face.kv_batches import write_batch
 from tokenway.workers.grpc_face.requests import read_job
 from tokenway.workers.grpc_face.responses import responses
 from tokenway.workers.grpc_face.tokenizer_archive import archive_chunks
+from tokenway.workers.health import Health
 from tokenway.workers.load import LoadMeter
 from tokenway.workers.worker import Worker
 
@@ -30,18 +31,28 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name
 _CALLS_REMEMBERED = 256
 
 
+class _StandardHealth(health.aio.HealthServicer):
+    def __init__(self, own: Health) -> None:
+        super().__init__()
+        self._own = own
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> Any:
+        if await self._own.check():
+            return await super().Check(request, context)
+        return health_pb2.HealthCheckResponse(status="NOT_SERVING")
+
+
 class Servicer(pb_grpc.SglangSchedulerServicer):
     def __init__(self, worker: Worker) -> None:
         self.latest_requests: deque[pb.GenerateRequest] = deque(maxlen=_CALLS_REMEMBERED)
         self.latest_aborts: deque[str] = deque(maxlen=_CALLS_REMEMBERED)
         self._worker = worker
         self._load_meter = LoadMeter(worker)
-        self._start_time = time.time()
 
     async def add_to(self, server: grpc.aio.Server) -> None:
         """Registers these calls, and the standard health service."""
         pb_grpc.add_SglangSchedulerServicer_to_server(self, server)  # type: ignore[no-untyped-call]
-        standard_health = health.aio.HealthServicer()
+        standard_health = _StandardHealth(self._worker.health)
         await standard_health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(standard_health, server)
 
@@ -49,13 +60,9 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         self.latest_requests.append(request)
         logger.debug("request %s", request.request_id)
         settings = self._worker.settings
-        repeat_everything = settings.complete_repeats == "everything"
         try:
-            job = read_job(request, settings.disaggregation_bootstrap_port)
-            with self._worker.generate(job) as generation:
-                async for response in responses(
-                    generation, stream=request.stream, repeat_everything=repeat_everything
-                ):
+            with self._worker.generate(read_job(request, settings)) as generation:
+                async for response in responses(generation, settings, stream=request.stream):
                     await context.write(response)
         except RequestError as error:
             logger.info("request %s ended with %s: %s", request.request_id, error.code.name, error)
@@ -73,18 +80,35 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         return pb.AbortResponse(success=True)
 
     async def HealthCheck(self, request: object, context: Context) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(healthy=True)
+        return pb.HealthCheckResponse(healthy=await self._worker.health.check())
 
     async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:
         return reports.model_info(self._worker)
 
     async def GetServerInfo(self, request: object, context: Context) -> pb.GetServerInfoResponse:
-        return reports.server_info(self._worker, self._start_time)
+        return reports.server_info(self._worker)
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
-        if request.dp_rank:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "dp_rank: the only rank is 0")
-        return reports.loads(self._load_meter.read())
+        rank = request.dp_rank if request.HasField("dp_rank") else None
+        try:
+            return reports.loads(self._load_meter.read(rank))
+        except RequestError as error:
+            await context.abort(error.code, str(error))
+
+    async def SubscribeKvEvents(
+        self, request: common_pb2.SubscribeKvEventsRequest, context: Context
+    ) -> None:
+        if (events := self._worker.engine.kv_events) is None:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "KV events need --kv-events")
+        if request.start_sequence_number:
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "no history is kept; start from 0")
+        with events.subscribe() as batches:
+            await context.send_initial_metadata(())
+            events_sent = 0
+            while batch := await batches.get():
+                await context.write(write_batch(batch, first_event_id=events_sent + 1))
+                events_sent += len(batch.events)
+        await context.abort(grpc.StatusCode.DATA_LOSS, "events were lost; start again from 0")
 
     async def FlushCache(
         self, request: common_pb2.FlushCacheRequest, context: Context
@@ -106,5 +130,5 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         """The inherited methods give the same status, but log a traceback for each call."""
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this worker does not have this call")
 
-    Embed = SubscribeKvEvents = StartProfile = StopProfile = _unimplemented
+    Embed = StartProfile = StopProfile = _unimplemented
     LoadLoRAAdapter = UnloadLoRAAdapter = ListLoadedLoRAAdapters = _unimplemented

@@ -32,6 +32,10 @@ def read_controls(job: Job, vocab_size: int) -> Controls:
         raise RefusalError(f"{_FIELD}.script", f"holds an id outside the {vocab_size} that exist")
     if controls.chunk_sizes is not None and not any(controls.chunk_sizes):
         raise RefusalError(f"{_FIELD}.chunk_sizes", "needs a size above 0")
-    if controls.fault and controls.fault.kind == "exit":
-        raise RefusalError(f"{_FIELD}.fault", "only the --fault flag may end the process")
+    if controls.fault and controls.fault.kind in ("exit", "drop_kv_batch"):
+        raise RefusalError(f"{_FIELD}.fault", "only the --fault flag may affect other requests")
+    if controls.script is None:
+        for field in (job.constraint and job.constraint.kind, *job.unmodelled_fields):
+            if field:
+                raise RefusalError(field, f"the simulator takes it only with {_FIELD}.script")
     return controls

@@ -1,41 +1,59 @@
 """The simulator: what its requests share, and how each one is set up."""
 
 import random
+from collections.abc import Iterable
 from itertools import cycle
+from typing import Any
 
 from grpc import StatusCode
 
 from tokenway.hub import locate
 from tokenway.workers.errors import RequestError, StartupError
 from tokenway.workers.generation import Generation
+from tokenway.workers.job import ROW_KINDS, Ability
+from tokenway.workers.kv_events import KvEvents
 from tokenway.workers.model_card import DEFAULT_CONTEXT_LENGTH, ModelCard, read_model_card
-from tokenway.workers.settings import Role, WorkerSettings
-from tokenway.workers.simulator.controls import Controls, read_controls
+from tokenway.workers.settings import WorkerSettings
+from tokenway.workers.simulator.controls import read_controls
 from tokenway.workers.simulator.faults import Fault
 from tokenway.workers.simulator.language import Language
-from tokenway.workers.simulator.pacing import DecodeBatch, PrefillQueue
-from tokenway.workers.simulator.prefix_cache import PrefixCache
+from tokenway.workers.simulator.output_store import OutputStore
+from tokenway.workers.simulator.pacing import DecodeBatch
+from tokenway.workers.simulator.ranks import Ranks
 from tokenway.workers.simulator.sequence import SimulatedSequence
 from tokenway.workers.simulator.settings import SimulatorSettings
+
+_ABILITIES = frozenset[Ability]((*ROW_KINDS, "seed", "sampling_mask", "output_store"))
 
 
 class Simulator:
     def __init__(self, worker: WorkerSettings, settings: SimulatorSettings) -> None:
+        if settings.experts_per_token > settings.num_experts:
+            raise StartupError("--experts-per-token is above --num-experts")
         self.settings = settings
         self.card = _model_card(worker, settings.vocab_size)
-        self.token_capacity = settings.max_total_tokens
         self.language = Language(self.card, settings.mean_reply_tokens)
-        self.cache = PrefixCache(settings.page_size, settings.max_total_tokens)
-        self.prefill_queue = PrefillQueue()
-        self._batch = DecodeBatch(self._step_seconds)
+        self.store = OutputStore(settings.output_store_dir) if settings.output_store_dir else None
+        self.abilities = _ABILITIES if self.store else _ABILITIES - {"output_store"}
+        self.dp_size = settings.dp_size
+        self.token_capacity = settings.max_total_tokens
+        self.kv_events = KvEvents(self._loses_kv_batch) if settings.kv_events else None
+        self.server_args: dict[str, Any] = {
+            "page_size": settings.page_size,
+            "max_total_tokens": settings.max_total_tokens,
+            "load_balance_method": settings.load_balance_method,
+        }
+        self._ranks = Ranks(settings, self.kv_events)
+        self._role = worker.disaggregation_mode
         self._random = random.Random(worker.random_seed)
 
     def admit(self, generation: Generation) -> SimulatedSequence:
         controls = read_controls(generation.job, self.card.vocab_size)
-        fault = self._draw_fault(controls, generation.role)
+        faults = controls.fault, *self.settings.faults
+        fault = self._draw(f for f in faults if f and f.kind != "drop_kv_batch")
         if fault and fault.kind == "refuse":
             raise RequestError(StatusCode[fault.code], fault.message)
-        if fault:
+        if fault and fault.interrupts:
             generation.cutoff = fault.after_tokens
         if controls.chunk_sizes:
             generation.chunk_sizes = cycle(controls.chunk_sizes)
@@ -47,20 +65,22 @@ class Simulator:
             length = max(self.settings.default_max_new_tokens, len(script), stopping.min_new_tokens)
             generation.budget = min(generation.budget, length)
 
+        rank = self._ranks.pick(generation.job)
+        generation.rank = rank.number
         own_step = controls.step_seconds
-        batch = self._batch if own_step is None else DecodeBatch(lambda _: own_step)
-        return SimulatedSequence(self, generation, batch, script, fault)
+        batch = rank.batch if own_step is None else DecodeBatch(lambda _: own_step)
+        return SimulatedSequence(self, generation, rank, batch, script, fault)
 
     def flush_cache(self) -> None:
-        self.cache.clear()
+        for rank in self._ranks.all:
+            rank.cache.clear()
 
-    def _step_seconds(self, running: int) -> float:
-        settings = self.settings
-        return settings.decode_step_seconds + running * settings.decode_seconds_per_request
+    def _loses_kv_batch(self) -> bool:
+        return self._draw(f for f in self.settings.faults if f.kind == "drop_kv_batch") is not None
 
-    def _draw_fault(self, controls: Controls, role: Role) -> Fault | None:
-        for fault in (controls.fault, *self.settings.faults):
-            if fault and fault.role in (None, role) and self._random.random() < fault.rate:
+    def _draw(self, faults: Iterable[Fault]) -> Fault | None:
+        for fault in faults:
+            if fault.role in (None, self._role) and self._random.random() < fault.rate:
                 return fault
         return None
 

@@ -1,5 +1,7 @@
 """A rolling 64-bit hash of a token sequence, which is all that the simulator knows of it."""
 
+from hashlib import blake2b
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,3 +26,16 @@ def prefix_hashes(tokens: list[int], state: int = 0) -> Hashes:
     inverse_powers = np.full(len(tokens), _INVERSE, np.uint64).cumprod()
     hashes: Hashes = (terms * inverse_powers).cumsum() * powers * np.uint64(_MULTIPLIER)
     return hashes
+
+
+def spread(hashes: Hashes, count: int) -> NDArray[np.int64]:
+    """For each hash, `count` unrelated numbers of 31 bits."""
+    multipliers = np.full(count, _MULTIPLIER, np.uint64).cumprod()
+    folded = hashes ^ (hashes >> np.uint64(32))
+    numbers: Hashes = folded[:, None] * multipliers >> np.uint64(33)
+    return numbers.view(np.int64)
+
+
+def fingerprint(value: object) -> int:
+    """64 bits that stand for a value, in every process alike."""
+    return int.from_bytes(blake2b(repr(value).encode(), digest_size=8).digest())

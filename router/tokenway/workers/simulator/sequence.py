@@ -8,10 +8,13 @@ from grpc import StatusCode
 
 from tokenway.workers.errors import RequestError, SimulatedCrash, SimulatedTruncation
 from tokenway.workers.generation import Generation
-from tokenway.workers.outputs import Prefilled, Tokens
+from tokenway.workers.outputs import Extras, Prefilled, Tokens
+from tokenway.workers.simulator.extras import collect_extras
 from tokenway.workers.simulator.faults import Fault
-from tokenway.workers.simulator.hashing import prefix_hashes, roll
+from tokenway.workers.simulator.hashing import Hashes, fingerprint, prefix_hashes, roll
 from tokenway.workers.simulator.pacing import DecodeBatch
+from tokenway.workers.simulator.ranks import Rank
+from tokenway.workers.simulator.scoring import Scorer
 
 if TYPE_CHECKING:
     from tokenway.workers.simulator.engine import Simulator
@@ -22,6 +25,7 @@ class SimulatedSequence:
         self,
         simulator: "Simulator",
         generation: Generation,
+        rank: Rank,
         batch: DecodeBatch,
         script: list[int],
         fault: Fault | None,
@@ -29,6 +33,7 @@ class SimulatedSequence:
         self._simulator = simulator
         self._generation = generation
         self._job = generation.job
+        self._rank = rank
         self._batch = batch
         self._script = script
         self._fault = fault
@@ -36,13 +41,21 @@ class SimulatedSequence:
         self._prompt_state = self._state = int(self._prompt_hashes[-1])
         self._score_from = self._job.logprobs.prompt_start if self._job.logprobs else None
         self._cached_tokens = 0
+        self._cache_salt = fingerprint(self._job.namespace)
+        seed = self._job.sampling.seed
+        self._seed_bits = 0 if seed is None else fingerprint(seed)
+        self._scorer = Scorer(simulator.language, generation.weight_version)
+        drops_masks = fault and fault.drops("sampling_mask")
+        self._mask_mode = None if drops_masks else self._job.extras.sampling_mask
+        if fault and fault.kind == "short_logprobs":
+            generation.on_halt = self._lose_last_logprob
 
     async def prefill(self) -> Prefilled:
-        await self._simulator.prefill_queue.run(self._start_prefill)
-        self._simulator.cache.add(self._prompt_hashes)
+        await self._rank.prefill_queue.run(self._start_prefill)
+        self._rank.cache.add(self._job.prompt, self._prompt_hashes, self._cache_salt)
         prefilled = Prefilled(self._next_tokens(1), self._cached_tokens)
         if self._job.logprobs and (start := self._score_from) is not None:
-            prefilled.scored_prompt = self._simulator.language.score_prompt(
+            prefilled.scored_prompt = self._scorer.score_prompt(
                 self._prompt_hashes[start:-1].tolist(),
                 self._job.prompt[start + 1 :],
                 self._job.logprobs,
@@ -55,7 +68,7 @@ class SimulatedSequence:
             # The first token may be a prefill worker's.
             self._state = roll(self._prompt_state, generation.output.ids[0])
             await self._batch.run(self._advance)
-        if self._fault and len(generation.output.ids) == self._fault.after_tokens:
+        if self._fault and len(generation.output.ids) == generation.cutoff:
             await _strike(self._fault)
 
     def export_state(self) -> bytes:
@@ -68,14 +81,28 @@ class SimulatedSequence:
     def uncached_tokens(self) -> int:
         # The last token is always computed, and so is every position that is to be scored.
         end = -1 if self._score_from is None else self._score_from
-        cached = self._simulator.cache.cached_tokens(self._prompt_hashes[:end])
+        cached = self._rank.cache.cached_tokens(self._prompt_hashes[:end], self._cache_salt)
         return len(self._job.prompt) - cached
 
+    def extras(self) -> Extras:
+        if not self._job.extras.row_starts:
+            return Extras()
+        settings, store = self._simulator.settings, self._simulator.store
+        return collect_extras(self._generation, self._hashes_read(), settings, store, self._fault)
+
     def release(self) -> None:
-        # The last output token was never fed back in, so an engine has no KV entry for it.
         if fed_back := self._generation.output.ids[:-1]:
-            output_hashes = prefix_hashes(fed_back, self._prompt_state)
-            self._simulator.cache.add(np.concatenate([self._prompt_hashes, output_hashes]))
+            self._rank.cache.add(self._job.prompt + fed_back, self._hashes_read(), self._cache_salt)
+
+    def _hashes_read(self) -> Hashes:
+        """The last output token was never fed back in, so it has no KV entry and no row."""
+        if self._generation.prefilled is None:
+            return self._prompt_hashes[:0]
+        output_hashes = prefix_hashes(self._generation.output.ids[:-1], self._prompt_state)
+        return np.concatenate([self._prompt_hashes, output_hashes])
+
+    def _lose_last_logprob(self) -> None:
+        del self._generation.output.logprobs[-1:]
 
     def _start_prefill(self) -> float:
         uncached = self.uncached_tokens()
@@ -93,7 +120,7 @@ class SimulatedSequence:
         start = len(self._generation.output.ids)
         states, ids = [], []
         for at in range(start, start + count):
-            token = script[at] if at < len(script) else language.next_token(state)
+            token = script[at] if at < len(script) else language.next_token(state ^ self._seed_bits)
             if at < min_tokens and token in stop_ids:
                 token = language.best_token_outside(state, stop_ids)
             states.append(state)
@@ -101,7 +128,13 @@ class SimulatedSequence:
             state = roll(state, token)
         self._state = state
         wanted = self._job.logprobs
-        return language.score_output(states, ids, wanted) if wanted else Tokens(ids)
+        tokens = self._scorer.score_output(states, ids, wanted) if wanted else Tokens(ids)
+        if mode := self._mask_mode:
+            tokens.masks = [
+                self._scorer.mask(before, token, self._job.sampling, mode)
+                for before, token in zip(states, ids, strict=True)
+            ]
+        return tokens
 
 
 async def _strike(fault: Fault) -> None:
