@@ -1,59 +1,115 @@
 """Stage 3: write the engine request for each leg of a placement."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
 
 from tokenway_pipeline.engine import Bootstrap, EngineRequest, LogprobOptions
+from tokenway_pipeline.engine_http import RelayRequest
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ids import new_id
-from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.preparation.prepared import Relay, Sample
 from tokenway_pipeline.selection.placement import Placement
+from tokenway_pipeline.settings import TimeLimits
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 # Tokens in a message of a whole reply. It is still streamed, so that it can be stopped.
 _WHOLE_REPLY_INTERVAL = 128
+# Messages must come well within the time limit, even from a worker this slow.
+_SLOWEST_SECONDS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Leg:
     worker: Worker
-    request: EngineRequest
+    request: EngineRequest | RelayRequest
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One attempt at a sample. The last leg is the one that generates."""
+    """One attempt at a job. The last leg is the one that generates."""
 
+    placement: Placement
     legs: tuple[Leg, ...]
+    engine_ids: Mapping[str, str]  # by the id that the client knows
 
 
-def build(sample: Sample, placement: Placement, *, stream: bool) -> Call:
+def build(placement: Placement, stream: bool, limits: TimeLimits) -> Call:
+    if isinstance(placement.job, Relay):
+        return _build_relay(placement.job, placement)
+    sample, first = placement.job, placement.workers[0]
     request_id = new_id()
-    first = placement.workers[0]
     bootstrap = _bootstrap(first) if first.role is Role.PREFILL else None
-    interval = _stream_interval(sample, stream)
-    return Call(
-        tuple(
-            Leg(
-                worker,
-                EngineRequest(
-                    id=request_id,
-                    prompt_ids=sample.prompt_ids,
-                    sampling=sample.sampling,
-                    logprobs=_logprobs(sample.logprobs, worker.role),
-                    stream_interval=interval,
-                    bootstrap=bootstrap,
-                ),
-            )
-            for worker in placement.workers
+    interval = _stream_interval(sample, stream, limits)
+    stores = sample.extras is not None and sample.extras.via_store
+    legs = [
+        Leg(
+            worker,
+            EngineRequest(
+                id=request_id,
+                prompt_ids=sample.prompt_ids,
+                sampling=sample.sampling,
+                logprobs=_logprobs(sample.logprobs, worker.role),
+                extras=sample.extras,
+                stop_strings=sample.stops.strings if stores else (),
+                stream_interval=interval,
+                bootstrap=bootstrap,
+                dp_rank=worker.dp_rank,
+            ),
         )
-    )
+        for worker in placement.workers
+    ]
+    return Call(placement, tuple(legs), {sample.id: request_id})
+
+
+def _build_relay(relay: Relay, placement: Placement) -> Call:
+    """The client's fields go as they came, with only the router's own beside them."""
+    first = placement.workers[0]
+    if not relay.route.generates:
+        request = RelayRequest(relay.route, relay.body, relay.headers, ())
+        return Call(placement, (Leg(first, request),), {})
+    added: dict[str, Any] = {}
+    if relay.part_ids:
+        engine_ids = {part_id: new_id() for part_id in relay.part_ids}
+        abort_ids = added["rid"] = list(engine_ids.values())
+    else:
+        rid = added["rid"] = relay.id if relay.id_is_unused else new_id()
+        engine_ids = {relay.id: rid}
+        # The engine numbers the prompts of a batch, and newer ones abort by the whole id.
+        abort_ids = [rid, *(f"{rid}_{i}" for i in range(relay.count) if relay.is_batch)]
+    if first.role is Role.PREFILL:
+        each = [_bootstrap(first) for _ in range(relay.count)]
+        for name in ("host", "port", "room"):
+            values = [getattr(bootstrap, name) for bootstrap in each]
+            added[f"bootstrap_{name}"] = values if relay.is_batch or len(each) > 1 else values[0]
+        if relay.adds_usage_on_a_pair:
+            added["stream_options"] = {"include_usage": True}
+    legs = []
+    for worker in placement.workers:
+        body = msgspec.json.encode({**relay.fields, **added, **_ranks(relay, worker, first)})
+        legs.append(Leg(worker, RelayRequest(relay.route, body, relay.headers, abort_ids)))
+    return Call(placement, tuple(legs), engine_ids)
+
+
+def _ranks(relay: Relay, worker: Worker, first: Worker) -> dict[str, int]:
+    if relay.names_a_rank:
+        return {}
+    ranks = {"routed_dp_rank": worker.dp_rank}
+    if worker is not first:
+        ranks["disagg_prefill_dp_rank"] = first.dp_rank
+    return {name: rank for name, rank in ranks.items() if rank is not None}
 
 
 def _bootstrap(prefill: Worker) -> Bootstrap:
+    """The room is from 1 to 2³¹ − 1, and its remainder names the rank, as the engine expects."""
+    ranks = 1 if prefill.dp_rank is None else prefill.profile.dp_size
     # Not from `random`: trainers seed it, and two routers would then share their rooms.
-    room = 1 + int.from_bytes(os.urandom(8)) % (2**31 - 1)
-    return Bootstrap(prefill.host, prefill.profile.bootstrap_port or DEFAULT_BOOTSTRAP_PORT, room)
+    turn = 1 + int.from_bytes(os.urandom(8)) % (2**31 // ranks - 1)
+    port = prefill.profile.bootstrap_port or DEFAULT_BOOTSTRAP_PORT
+    return Bootstrap(prefill.host, port, turn * ranks + (prefill.dp_rank or 0))
 
 
 def _logprobs(options: LogprobOptions | None, role: Role) -> LogprobOptions | None:
@@ -62,8 +118,11 @@ def _logprobs(options: LogprobOptions | None, role: Role) -> LogprobOptions | No
     return options
 
 
-def _stream_interval(sample: Sample, stream: bool) -> int | None:
+def _stream_interval(sample: Sample, stream: bool, limits: TimeLimits) -> int | None:
     if stream or sample.stream_interval:
         return sample.stream_interval
     # The router matches the stop strings, so it must see each token to stop in time.
-    return 1 if sample.stops.strings else _WHOLE_REPLY_INTERVAL
+    if sample.stops.strings:
+        return 1
+    in_time = limits.between_tokens / _SLOWEST_SECONDS_PER_TOKEN
+    return max(1, int(min(_WHOLE_REPLY_INTERVAL, in_time)))

@@ -34,6 +34,7 @@ class Sampling:
     constraint: Constraint | None
     custom_params: Mapping[str, Any] | None
     require_reasoning: bool
+    seed: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,24 @@ class LogprobOptions:
     prompt_start: int | None = None  # None asks for no prompt logprobs
     top: int = 0
     token_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """What a trainer asks for beyond tokens and logprobs."""
+
+    routed_experts_start: int | None
+    indexer_topk: bool
+    hidden_states: Literal["all", "last"] | None
+    sampling_mask: Literal["selected", "support"] | None
+    via_store: bool
+
+    @property
+    def has_rows(self) -> bool:
+        """Rows come only with the engine's last message."""
+        return bool(
+            self.routed_experts_start is not None or self.indexer_topk or self.hidden_states
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +77,11 @@ class EngineRequest:
     prompt_ids: Sequence[int]
     sampling: Sampling
     logprobs: LogprobOptions | None
+    extras: Extras | None
+    stop_strings: Sequence[str]  # only where the engine must stop by itself
     stream_interval: int | None  # None leaves the engine's own
     bootstrap: Bootstrap | None
+    dp_rank: int | None
 
 
 @dataclass(slots=True)
@@ -70,11 +92,20 @@ class Logprobs:
     ids: list[int]
     top: list[Row] = field(default_factory=list)
     selected: list[Row] = field(default_factory=list)  # for `LogprobOptions.token_ids`
+    masks: list[Row] = field(default_factory=list)  # for `Extras.sampling_mask`
 
     def first(self, count: int) -> "Logprobs":
-        return Logprobs(
-            self.values[:count], self.ids[:count], self.top[:count], self.selected[:count]
-        )
+        rows = (self.top[:count], self.selected[:count], self.masks[:count])
+        return Logprobs(self.values[:count], self.ids[:count], *rows)
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A tensor with a row for each position from `start` on, in 4-byte numbers."""
+
+    start: int
+    shape: Sequence[int]
+    data: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,12 +114,17 @@ class Finish:
     matched: int | str | None = None
     # The engine's own count, where it gave one: a check on the tokens that arrived.
     completion_tokens: int | None = None
+    # By their names in `meta_info`.
+    rows: Mapping[str, Rows] | None = None
+    store_ref: Mapping[str, Any] | None = None
 
 
 class EngineListener(Protocol):
     """Receives one engine request's output. Exactly one of `on_finish` and `on_error` is last."""
 
-    def on_prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:
+    def on_prompt(
+        self, cached_tokens: int, logprobs: Logprobs | None, weight_version: str | None
+    ) -> None:
         """News about the prompt. It can come more than once, and after tokens."""
 
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None: ...

@@ -1,6 +1,10 @@
 """The ways in which a request fails. Each becomes an error body in OpenAI's shape."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenway_pipeline.fleet import Worker
 
 
 class TokenwayError(Exception):
@@ -36,6 +40,11 @@ class NoWorkerError(TokenwayError):
         super().__init__(503, message, code="no_worker_available")
 
 
+class OverloadError(TokenwayError):
+    def __init__(self, message: str) -> None:
+        super().__init__(429, message, code="overloaded")
+
+
 class WorkerError(TokenwayError):
     """A worker refused the request (4xx), or failed to serve it (5xx)."""
 
@@ -43,3 +52,19 @@ class WorkerError(TokenwayError):
         super().__init__(
             status, message, code="worker_refused" if status < 500 else "worker_failed"
         )
+        self.workers: list[Worker] = []  # the ones to avoid in another try
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether another worker might do better."""
+        return self.status in (408, 429, 500, 502, 503, 504)
+
+
+class RelayedError(WorkerError):
+    """An HTTP worker's own error response, which the client gets as it is."""
+
+    def __init__(self, status: int, content: bytes, headers: Mapping[str, str]) -> None:
+        # The body stays out of the message, and so of the log: it can quote the prompt.
+        super().__init__(status, f"the worker answered with status {status}")
+        self.content = content
+        self.headers = headers

@@ -2,10 +2,23 @@
 
 from enum import Enum
 
+_EXTENDED = "an http:// SGLang worker, or a grpc:// worker that announces Tokenway's {} extension"
+
 
 class Feature(Enum):
     """The value says which workers have it, for the error that a client gets without one."""
 
     CONSTRAINT = "a worker that has a tokenizer (not started with --skip-tokenizer-init)"
     MIN_TOKENS = "a worker with a tokenizer (not started with --skip-tokenizer-init)"
-    ENGINE_HTTP = "the engine's own HTTP server"
+    ENGINE_HTTP = "an http:// worker"
+    SEED = _EXTENDED.format("seed")
+    ROUTED_EXPERTS = _EXTENDED.format("routed-experts")
+    INDEXER_TOPK = _EXTENDED.format("indexer top-k")
+    SAMPLING_MASK = _EXTENDED.format("sampling-mask")
+    HIDDEN_STATES = _EXTENDED.format("hidden-states")
+    OUTPUT_STORE = "a single worker, not a pair: " + _EXTENDED.format("output-store")
+    SINGLE_HTTP = "a single http:// worker, not a pair"
+
+
+# What no prefill/decode pair can do, whatever its workers announce.
+SINGLE_WORKER_FEATURES = frozenset({Feature.OUTPUT_STORE, Feature.SINGLE_HTTP})

@@ -1,12 +1,14 @@
 """The workers, as selection sees them. The router keeps them current."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
 from tokenway_pipeline.engine import Backend
+from tokenway_pipeline.engine_http import RelayBackend
 from tokenway_pipeline.features import Feature
+from tokenway_pipeline.health import Health
 from tokenway_pipeline.model import Model
 
 
@@ -27,27 +29,50 @@ class Profile:
     context_length: int | None = None
     max_prompt_length: int | None = None
     bootstrap_port: int | None = None
+    dp_size: int = 1
 
 
 @dataclass(slots=True, eq=False)
 class Worker:
-    id: str
+    """An engine process, or one data-parallel rank of it."""
+
     url: str
     host: str
     role: Role
-    backend: Backend
+    backend: Backend | RelayBackend
+    relays: bool  # whether it takes the client's body, and not tokens
+    health: Health
+    dp_rank: int | None = None
     profile: Profile = field(default_factory=Profile)
-    healthy: bool = False
     load: int = 0  # engine requests in flight from this router
     last_picked: int = 0  # the number of the selection that last chose it
+
+    @property
+    def healthy(self) -> bool:
+        return self.health.routable
 
 
 @dataclass(slots=True, eq=False)
 class Pool:
     """The workers that serve one model."""
 
-    model: Model
+    name: str
+    model: Model | None = None  # None where every worker tokenizes for itself
+    relays: bool = False  # whether some worker does
     workers: list[Worker] = field(default_factory=list)
+
+    def can_serve(
+        self, features: Iterable[Feature], relays: bool, *, healthy: bool = False
+    ) -> bool:
+        """Whether a worker of this kind, or a pair of them, has all these features."""
+        wanted = frozenset(features)
+        roles = {
+            worker.role
+            for worker in self.workers
+            if worker.relays == relays and wanted <= worker.profile.features
+            if worker.healthy or not healthy
+        }
+        return Role.REGULAR in roles or len(roles) == 2
 
 
 class Fleet(Protocol):

@@ -1,6 +1,6 @@
 """What the pipeline needs from the door that a request came in by."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, Protocol
 
 Stage = Literal["preparation", "selection", "building", "dispatch", "processing"]
@@ -11,8 +11,14 @@ class Client(Protocol):
 
     def warn(self, warnings: Sequence[str]) -> None: ...
 
-    def send(self, body: bytes) -> None:
-        """Answer with one whole JSON body."""
+    def set_head(self, status: int, headers: Mapping[str, str]) -> None:
+        """Pass on a worker's own status and headers."""
+
+    def send(self, body: bytes | Iterator[bytes], length: int | None = None) -> None:
+        """Answer with one whole body. A large one comes in pieces, which are read later."""
+
+    def expect_stream(self) -> None:
+        """Events will follow, so the connection may be kept alive while it waits for them."""
 
     def stream(self, events: bytes) -> bool:
         """Write server-sent events. False means that the client is not keeping up."""
@@ -29,6 +35,8 @@ class Observer(Protocol):
     def first_token(self, seconds: float) -> None: ...
 
     def tokens(self, prompt: int, cached: int, completion: int) -> None: ...
+
+    def retried(self, *, resumed: bool) -> None: ...
 
     def mismatch(self, output: str) -> None:
         """A worker's output disagreed with itself, or with what was asked."""

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 from tokenway.config import RouterConfig
 from tokenway.options import ConfigError, add_flags, read_flags
@@ -45,7 +46,17 @@ def _parser() -> argparse.ArgumentParser:
     worker = command("worker", "Run one worker: the embedded model or the simulator.")
     worker_cli.add_arguments(worker)
     worker.set_defaults(run=worker_cli.run)
+
+    compat = command(
+        "compat-path", "Print the folder that, on PYTHONPATH, answers to sglang_router."
+    )
+    compat.set_defaults(run=_compat_path)
     return parser
+
+
+def _compat_path(_: argparse.Namespace) -> int:
+    print(Path(__file__).with_name("compat"))
+    return 0
 
 
 def _up(args: argparse.Namespace) -> int:

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -12,33 +12,55 @@ class ConfigError(Exception):
     """The router cannot start as it was asked to. The message names the flag."""
 
 
-def option(default: T, group: str, help: str, *, flag: str | None = None, **parsing: Any) -> T:
+def option(
+    default: T,
+    group: str,
+    help: str,
+    *,
+    flag: str | None = None,
+    secret: bool = False,
+    **parsing: Any,
+) -> T:
     """A field with a flag. `parsing` goes to argparse, over what the default's type implies."""
     metadata = {"group": group, "help": help, "flag": flag, "parsing": parsing}
     if isinstance(default, list):
         return cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
-    return dataclasses.field(default=default, metadata=metadata)
+    # Trainers log their router's settings.
+    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: type[Any]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    settings: type[Any],
+    *,
+    prefix: str = "",
+    only: Container[str] | None = None,
+    without: Container[str] = (),
+) -> None:
     groups: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
+        if field.name in without or (only is not None and field.name not in only):
+            continue
         title, default = field.metadata["group"], _default(field)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         shown = "" if default in (None, []) or default is False else f" (default: {default})"
+        # The field's own name works too, for programs that turn the dataclass into a command line.
+        names = dict.fromkeys([field.metadata["flag"] or field.name, field.name])
         groups[title].add_argument(
-            "--" + (field.metadata["flag"] or field.name).replace("_", "-"),
-            dest=field.name,
+            *("--" + (prefix + name).replace("_", "-") for name in names),
+            dest=prefix + field.name,
             default=default,
             help=field.metadata["help"] + shown,
             **(_implied_parsing(default) | field.metadata["parsing"]),
         )
 
 
-def read_flags(args: argparse.Namespace, settings: type[T]) -> T:
-    fields = dataclasses.fields(cast(Any, settings))
-    return settings(**{field.name: getattr(args, field.name) for field in fields})
+def read_flags(args: object, settings: type[T], *, prefix: str = "") -> T:
+    """A setting that is missing, or None, keeps its default."""
+    names = [field.name for field in dataclasses.fields(cast(Any, settings))]
+    values = {name: getattr(args, prefix + name, None) for name in names}
+    return settings(**{name: value for name, value in values.items() if value is not None})
 
 
 def bounded(kind: Callable[[str], float], low: float, high: float = 2**63) -> Callable[[str], Any]:

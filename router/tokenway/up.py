@@ -13,7 +13,7 @@ import uvloop
 from tokenway.config import RouterConfig
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
-from tokenway.server import Router, open_router, set_up_process, stop_signals
+from tokenway.server import Router, open_router, serve_until_signalled, set_up_process, stop_signals
 
 # The child's standard input closes when this process ends, even by SIGKILL. It then stops itself.
 _WORKER_MAIN = """
@@ -57,18 +57,18 @@ def run_up(config: RouterConfig, *, pair: bool) -> int:
 
 async def _run(config: RouterConfig, workers: list[list[str]]) -> int:
     async with AsyncExitStack() as stack:
-        stop = stack.enter_context(stop_signals())
+        signals = stack.enter_context(stop_signals())
         children = [await stack.enter_async_context(_worker(flags)) for flags in workers]
         router = await stack.enter_async_context(open_router(config))
-        greeting = asyncio.create_task(_greet(router))
-        waits = [stop.wait(), *(child.wait() for child in children)]
-        endings = [asyncio.create_task(wait) for wait in waits]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        for task in (greeting, *endings):
+        greeting = asyncio.create_task(_greet(router, has_key=bool(config.api_key)))
+        serving = asyncio.create_task(serve_until_signalled(router, signals, config))
+        exits = [asyncio.create_task(child.wait()) for child in children]
+        done, _ = await asyncio.wait([serving, *exits], return_when=asyncio.FIRST_COMPLETED)
+        for task in (greeting, serving, *exits):
             task.cancel()
-        if not stop.is_set():
+        if serving not in done:
             print("tokenway up: a worker has exited, so everything stops", file=sys.stderr)
-        return 0 if stop.is_set() else 1
+        return 0 if serving in done else 1
 
 
 @asynccontextmanager
@@ -90,13 +90,14 @@ async def _worker(flags: list[str]) -> AsyncIterator[asyncio.subprocess.Process]
                 await child.wait()
 
 
-async def _greet(router: Router) -> None:
+async def _greet(router: Router, *, has_key: bool) -> None:
     while not router.registry.is_ready():
         await asyncio.sleep(0.05)
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
+    key = ' -H "Authorization: Bearer $KEY"' if has_key else ""
     print(
         f"\nReady. Try this, and stop with Ctrl-C:\n\n"
-        f"  curl {router.url}/v1/chat/completions -d '{json.dumps(body)}'\n",
+        f"  curl {router.url}/v1/chat/completions{key} -d '{json.dumps(body)}'\n",
         flush=True,
     )
 

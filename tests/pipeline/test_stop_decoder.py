@@ -15,7 +15,7 @@ WORDS = [" the", " STOP", "STOP", " cat", "a", "b", "ab", "é", "😀", "\n", "<
 def decoder_for(tokenizer, *, strings=(), ids=(), keep=False, skip=True, most=None, least=0):
     return StopDecoder(
         SimpleNamespace(
-            pool=SimpleNamespace(model=SimpleNamespace(tokenizer=tokenizer)),
+            model=SimpleNamespace(tokenizer=tokenizer),
             sampling=SimpleNamespace(min_new_tokens=least, max_new_tokens=most),
             stops=Stops(tuple(strings), frozenset(ids), keep, skip),
         )

@@ -99,7 +99,7 @@ class Cluster:
         """Nothing runs on any worker, and the router agrees."""
         for worker in self.workers:
             await worker.until_idle()
-        await until(lambda: not any(m.worker.load for m in self.router.registry.members))
+        await until(lambda: not any(m.load for m in self.router.registry.members))
 
 
 @asynccontextmanager

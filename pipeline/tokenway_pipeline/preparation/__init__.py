@@ -1,74 +1,125 @@
-"""Stage 1: check the request, fill in its defaults, and make its tokens."""
+"""Stage 1: check the request, and make its tokens or keep its body for an HTTP worker."""
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tokenway_pipeline.errors import FieldError, NoWorkerError, TokenwayError
+from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Fleet, Pool
+from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.generate import prepare_generate
 from tokenway_pipeline.preparation.openai import prepare_chat, prepare_completion
-from tokenway_pipeline.preparation.parsing import parse_object, validate
-from tokenway_pipeline.preparation.prepared import Prepared, Request, Route
+from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, split_object, validate
+from tokenway_pipeline.preparation.prepared import (
+    ROUTING_KEY_HEADER,
+    Prepared,
+    Relay,
+    Request,
+    Route,
+    Sample,
+)
+from tokenway_pipeline.preparation.relay import Fields, prepare_relay
+from tokenway_pipeline.preparation.target import Target
 from tokenway_pipeline.protocols.common import Body
 from tokenway_pipeline.protocols.generate import GenerateRequest
 from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest
 from tokenway_pipeline.tokenizer import Tokenizer
 
-_ROUTES: Mapping[Route, tuple[type[Body], Callable[[Any, Pool, Audit], Prepared]]] = {
+_ROUTES: Mapping[Route, tuple[type[Body], Callable[[Any, Target, Audit], Prepared]]] = {
     Route.GENERATE: (GenerateRequest, prepare_generate),
     Route.CHAT: (ChatRequest, prepare_chat),
     Route.COMPLETIONS: (CompletionRequest, prepare_completion),
 }
+_QUICK_RELAY_BYTES = 1 << 20
 
 
 async def prepare(request: Request, fleet: Fleet) -> Prepared:
     pools = fleet.pools
-    if len(request.body) <= Tokenizer.QUICK_CHARS:
+    tokenizes = any(pool.model for pool in pools.values())
+    if len(request.body) <= (Tokenizer.QUICK_CHARS if tokenizes else _QUICK_RELAY_BYTES):
         return _prepare(request, pools)
     # A long prompt would hold up every other client's tokens.
     return await asyncio.to_thread(_prepare, request, pools)
 
 
-def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
-    schema, prepare_route = _ROUTES[request.route]
-    fields = parse_object(request.body)
-    body = validate(schema, fields)
-    pool = find_pool(pools, fields.get("model"))
-    audit = Audit()
-    audit.review_extras(body)
-    # Before the prompt is read, since one of these fields may stand in for it.
-    _refuse_unmet_needs(audit, pool)
-    prepared = prepare_route(body, pool, audit)
-    _refuse_unmet_needs(audit, pool)
-    return prepared
-
-
-def find_pool(pools: Mapping[str, Pool], name: str | None) -> Pool:
+def find_pool(pools: Mapping[str, Pool], name: object) -> Pool:
     """A fleet with one model takes any name."""
     if len(pools) == 1:
         return next(iter(pools.values()))
     if not pools:
         raise NoWorkerError("no worker is ready")
-    if name is not None and name in pools:
+    if isinstance(name, str) and name in pools:
         return pools[name]
     known = ", ".join(sorted(pools))
     if not name:
         raise FieldError("model", f"is required, since several are served: {known}")
-    raise TokenwayError(
-        404,
-        f"model: {name!r} is not served; these are: {known}",
-        param="model",
-        code="model_not_found",
-    )
+    message = f"model: {str(name)[:200]!r} is not served; these are: {known}"
+    raise TokenwayError(404, message, param="model", code="model_not_found")
 
 
-def _refuse_unmet_needs(audit: Audit, pool: Pool) -> None:
-    for field, feature in audit.needs.items():
-        if not any(feature in worker.profile.features for worker in pool.workers):
-            raise FieldError(
-                field,
-                f"no worker of this fleet can honour it; that takes {feature.value}",
-                code="unsupported_parameter",
-            )
+def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
+    body = as_utf8(request.body)
+    only = next(iter(pools.values())) if len(pools) == 1 else None
+    if only and only.model and not only.relays and request.route.generates:
+        return _prepare_samples(request, body, only, only.model)
+    raw = split_object(body)
+    pool = find_pool(pools, Fields(raw)["model"])
+
+    def as_relay() -> Prepared:
+        prepared = prepare_relay(request, body, raw, pool)
+        _refuse_unmet_needs(prepared.jobs[0].needs, pool, relays=True)
+        return prepared
+
+    if pool.model is None or not request.route.generates:
+        return as_relay()
+    try:
+        prepared = _prepare_samples(request, body, pool, pool.model)
+    except FieldError as error:
+        if pool.relays and error.code == "unsupported_parameter":
+            return as_relay()
+        raise
+    return _either_way(prepared, as_relay, pool) if pool.relays else prepared
+
+
+def _prepare_samples(request: Request, body: bytes, pool: Pool, model: Model) -> Prepared:
+    schema, prepare_route = _ROUTES[request.route]
+    fields = validate(schema, parse_object(body))
+    audit = Audit()
+    audit.review_extras(fields)
+    # Before the prompt is read, since one of these fields may stand in for it.
+    _refuse_unmet_needs(audit.needs, pool, relays=False)
+    target = Target(pool, model, request.headers.get(ROUTING_KEY_HEADER) or None)
+    prepared = prepare_route(fields, target, audit)
+    _refuse_unmet_needs(audit.needs, pool, relays=False)
+    return prepared
+
+
+def _either_way(prepared: Prepared, as_relay: Callable[[], Prepared], pool: Pool) -> Prepared:
+    """In a mixed fleet, the policy chooses among all workers where both kinds do equally well."""
+    try:
+        relayed = as_relay()
+    except FieldError:
+        return prepared
+    sample, relay = prepared.jobs[0], relayed.jobs[0]
+    if pool.can_serve(relay.needs.values(), relays=True, healthy=True) and (
+        prepared.warnings or not pool.can_serve(sample.needs.values(), relays=False, healthy=True)
+    ):
+        return relayed
+    if len(prepared.jobs) == 1 and isinstance(sample, Sample) and isinstance(relay, Relay):
+        twin = replace(relay, id=prepared.id, id_is_unused=False)
+        return replace(prepared, jobs=[replace(sample, relay=twin)])
+    return prepared
+
+
+def _refuse_unmet_needs(needs: Mapping[str, Feature], pool: Pool, *, relays: bool) -> None:
+    for field, feature in needs.items():
+        if not any(w.relays == relays and feature in w.profile.features for w in pool.workers):
+            cause = f"no worker of this fleet can honour it; that takes {feature.value}"
+            raise FieldError(field, cause, code="unsupported_parameter")
+    # Half a pair is a 503 for selection to report, and no fault of these fields.
+    if needs and pool.can_serve((), relays=relays) and not pool.can_serve(needs.values(), relays):
+        cause = "no one worker, or pair of workers, can honour this"
+        raise FieldError(", ".join(needs), cause, code="unsupported_parameter")

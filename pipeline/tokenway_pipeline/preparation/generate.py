@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from tokenway_pipeline.engine import LogprobOptions, Sampling
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
-from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.extras import read_extras, read_meta_form
 from tokenway_pipeline.preparation.prepared import GenerateForm, Prepared, Sample
 from tokenway_pipeline.preparation.prompts import (
     Prompt,
@@ -21,10 +21,12 @@ from tokenway_pipeline.preparation.prompts import (
 )
 from tokenway_pipeline.preparation.sampling import (
     Length,
+    for_sample,
     read_constraints,
     read_sampling,
     read_stops,
 )
+from tokenway_pipeline.preparation.target import Target
 from tokenway_pipeline.protocols.generate import GenerateRequest, SamplingParams
 
 T = TypeVar("T")
@@ -32,43 +34,58 @@ _PARAMS = "sampling_params."
 _DEFAULT_PARAMS = SamplingParams()
 
 
-def prepare_generate(request: GenerateRequest, pool: Pool, audit: Audit) -> Prepared:
+def prepare_generate(request: GenerateRequest, target: Target, audit: Audit) -> Prepared:
+    model = target.model
     field, given = _prompt_input(request)
-    prompts = read_prompts(given, field, pool.model)
+    prompts = read_prompts(given, field, model)
     all_params = _each(request.sampling_params or _DEFAULT_PARAMS, "sampling_params", len(prompts))
     count = sum(params.n for params in all_params)
     check_sample_count(count, _PARAMS + "n")
     as_array = is_batch(given) or count > 1
     ids = _sample_ids(request.rid, [params.n for params in all_params], as_array)
-    all_logprobs = _read_logprobs(request, prompts, pool.model, audit)
+    all_logprobs = _read_logprobs(request, prompts, model, audit)
 
     samples: list[Sample] = []
     for prompt_index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
-        sampling = _read_params(params, request, len(prompt.ids), pool.model, audit)
-        stops = read_stops(params, pool.model)
+        sampling = _read_params(params, request, len(prompt.ids), model, audit)
+        stops = read_stops(params, model)
+        extras = read_extras(request, params, len(prompt.ids), audit)
+        first = len(samples)
         samples += [
             Sample(
-                id=ids[index],
-                index=index,
+                id=ids[first + index],
+                index=first + index,
                 prompt_index=prompt_index,
-                pool=pool,
+                pool=target.pool,
+                model=model,
+                routing_key=target.routing_key,
                 prompt_ids=prompt.ids,
                 prompt_text=prompt.text,
-                sampling=sampling,
+                sampling=for_sample(sampling, index),
                 stops=stops,
                 logprobs=all_logprobs[prompt_index],
+                extras=extras,
                 stream_interval=params.stream_interval,
                 needs=audit.needs,
             )
-            for index in range(len(samples), len(samples) + params.n)
+            for index in range(params.n)
         ]
     form = GenerateForm(
         as_array=as_array,
         incremental=request.stream and request.incremental_streaming_output,
-        text_in_logprobs=request.return_text_in_logprobs,
+        meta=read_meta_form(
+            request, stream=request.stream, base64=False, text=request.return_text_in_logprobs
+        ),
         prompt_token_ids=request.return_prompt_token_ids,
     )
-    return Prepared(samples, request.stream, form, audit.warning_texts())
+    request_id = (
+        request.rid
+        if request.rid and isinstance(request.rid, str)
+        else ids[0]
+        if count == 1
+        else new_id()
+    )
+    return Prepared(request_id, samples, request.stream, form, audit.warning_texts())
 
 
 def _prompt_input(request: GenerateRequest) -> tuple[str, PromptInput]:
@@ -108,7 +125,7 @@ def _read_params(
 ) -> Sampling:
     audit.review_extras(params, _PARAMS)
     if params.sampling_seed is not None:
-        audit.need(_PARAMS + "sampling_seed", Feature.ENGINE_HTTP)
+        audit.need(_PARAMS + "sampling_seed", Feature.SEED)
     length = Length(
         most=params.max_new_tokens,
         most_field=_PARAMS + "max_new_tokens",
@@ -125,6 +142,7 @@ def _read_params(
         audit,
         prefix=_PARAMS,
         require_reasoning=request.require_reasoning,
+        seed=params.sampling_seed,
     )
 
 

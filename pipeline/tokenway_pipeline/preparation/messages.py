@@ -10,6 +10,8 @@ from tokenway_pipeline.protocols.openai import ChatRequest, Message
 
 
 def render_chat(request: ChatRequest, model: Model, audit: Audit) -> str:
+    if not request.messages:
+        raise FieldError("messages", "must hold at least one message")
     if model.chat_template is None:
         raise FieldError(
             "messages", f"{model.name} has no chat template; start the router with --chat-template"

@@ -5,11 +5,17 @@ from typing import Any
 from tokenway_pipeline.engine import Constraint, LogprobOptions
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
-from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.extras import read_extras, read_meta_form
 from tokenway_pipeline.preparation.messages import render_chat
-from tokenway_pipeline.preparation.prepared import ChatForm, CompletionForm, Prepared, Sample
+from tokenway_pipeline.preparation.prepared import (
+    ChatForm,
+    CompletionForm,
+    OpenAIForm,
+    Prepared,
+    Sample,
+)
 from tokenway_pipeline.preparation.prompts import (
     Prompt,
     check_sample_count,
@@ -18,47 +24,76 @@ from tokenway_pipeline.preparation.prompts import (
 )
 from tokenway_pipeline.preparation.sampling import (
     Length,
+    for_sample,
     read_constraints,
     read_sampling,
     read_stops,
     to_json,
 )
+from tokenway_pipeline.preparation.target import Target
 from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest, OpenAIRequest
 
 _COMPLETION_MAX_TOKENS = 16
+# These outputs have no place in OpenAI's own shapes.
+_META_INFO_FIELDS = (
+    "return_sampling_mask",
+    "return_flat_raw_sampling_mask",
+    "return_flat_raw_top_logprobs",
+    "return_flat_raw_output_top_logprobs",
+)
 
 
-def prepare_chat(request: ChatRequest, pool: Pool, audit: Audit) -> Prepared:
+def prepare_chat(request: ChatRequest, target: Target, audit: Audit) -> Prepared:
     if request.top_logprobs and not request.logprobs:
         raise FieldError("top_logprobs", "needs logprobs to be true")
-    text = render_chat(request, pool.model, audit)
-    prompt = read_prompt(text, "messages", pool.model, add_special_tokens=False)
+    for name in ("return_token_ids", "return_prompt_token_ids"):
+        if request.stream and getattr(request, name):
+            raise FieldError(name, "comes only with a whole chat reply, so it cannot be streamed")
+    if request.input_ids is None:
+        text = render_chat(request, target.model, audit)
+        prompt = read_prompt(text, "messages", target.model, add_special_tokens=False)
+    else:
+        prompt = read_prompt(request.input_ids, "input_ids", target.model)
     logprobs = LogprobOptions(top=request.top_logprobs) if request.logprobs else None
-    form = ChatForm(
-        id=request.rid or f"chatcmpl-{new_id()}",
-        model=request.model or pool.model.name,
-        include_usage=_includes_usage(request, audit),
+    common = _common_form(request, "chatcmpl", target, audit)
+    samples = _samples(
+        request, common.id, [prompt], _length(request, None), logprobs, target, audit
     )
-    samples = _samples(request, form.id, [prompt], _length(request, None), logprobs, pool, audit)
-    return Prepared(samples, request.stream, form, audit.warning_texts())
+    return Prepared(common.id, samples, request.stream, ChatForm(common), audit.warning_texts())
 
 
-def prepare_completion(request: CompletionRequest, pool: Pool, audit: Audit) -> Prepared:
+def prepare_completion(request: CompletionRequest, target: Target, audit: Audit) -> Prepared:
     if request.best_of not in (None, 1, request.n):
         audit.need("best_of", Feature.ENGINE_HTTP)
-    prompts = read_prompts(request.prompt, "prompt", pool.model)
+    prompts = read_prompts(request.prompt, "prompt", target.model)
     logprobs = None
     if request.logprobs is not None:
         logprobs = LogprobOptions(prompt_start=0 if request.echo else None, top=request.logprobs)
-    form = CompletionForm(
-        id=request.rid or f"cmpl-{new_id()}",
-        model=request.model or pool.model.name,
-        include_usage=_includes_usage(request, audit),
-        echo=request.echo,
-    )
+    common = _common_form(request, "cmpl", target, audit)
     length = _length(request, _COMPLETION_MAX_TOKENS)
-    samples = _samples(request, form.id, prompts, length, logprobs, pool, audit)
-    return Prepared(samples, request.stream, form, audit.warning_texts())
+    samples = _samples(request, common.id, prompts, length, logprobs, target, audit)
+    form = CompletionForm(common, request.echo)
+    return Prepared(common.id, samples, request.stream, form, audit.warning_texts())
+
+
+def _common_form(
+    request: OpenAIRequest, id_prefix: str, target: Target, audit: Audit
+) -> OpenAIForm:
+    meta = None
+    if request.return_meta_info:
+        if request.stream:
+            raise FieldError("return_meta_info", "comes only with a whole reply, not a stream")
+        meta = read_meta_form(request, stream=False, base64=True, text=True)
+    elif name := next((name for name in _META_INFO_FIELDS if getattr(request, name)), None):
+        raise FieldError(name, "needs return_meta_info to be true")
+    return OpenAIForm(
+        id=request.rid or f"{id_prefix}-{new_id()}",
+        model=request.model or target.model.name,
+        include_usage=_includes_usage(request, audit),
+        token_ids=request.return_token_ids,
+        prompt_token_ids=request.return_prompt_token_ids or request.return_token_ids,
+        meta=meta,
+    )
 
 
 def _samples(
@@ -67,35 +102,49 @@ def _samples(
     prompts: list[Prompt],
     length: Length,
     logprobs: LogprobOptions | None,
-    pool: Pool,
+    target: Target,
     audit: Audit,
 ) -> list[Sample]:
+    model, lengths = target.model, [len(prompt.ids) for prompt in prompts]
     check_sample_count(len(prompts) * request.n, "n")
-    length.check(max(len(prompt.ids) for prompt in prompts), pool.model)
-    if request.seed is not None:
-        audit.warn("seed", "ignored, since the worker takes no seed")
+    length.check(max(lengths), model)
     constraints = read_constraints(request)
     if constraint := _response_constraint(request.response_format):
         constraints["response_format"] = constraint
-    sampling = read_sampling(request, length, constraints, pool.model, audit)
-    stops = read_stops(request, pool.model)
+    extras = read_extras(request, request, min(lengths), audit)
+    seed = _best_effort_seed(request.seed, target, audit)
+    sampling = read_sampling(request, length, constraints, model, audit, seed=seed)
+    stops = read_stops(request, model)
     return [
         Sample(
             id=reply_id,
             index=prompt_index * request.n + index,
             prompt_index=prompt_index,
-            pool=pool,
+            pool=target.pool,
+            model=model,
+            routing_key=target.routing_key,
             prompt_ids=prompt.ids,
             prompt_text=prompt.text,
-            sampling=sampling,
+            sampling=for_sample(sampling, index),
             stops=stops,
             logprobs=logprobs,
+            extras=extras,
             stream_interval=None,
             needs=audit.needs,
         )
         for prompt_index, prompt in enumerate(prompts)
         for index in range(request.n)
     ]
+
+
+def _best_effort_seed(seed: int | None, target: Target, audit: Audit) -> int | None:
+    if seed is None:
+        return None
+    if target.pool.can_serve([Feature.SEED, *audit.needs.values()], relays=False, healthy=True):
+        audit.need("seed", Feature.SEED)
+        return seed
+    audit.warn("seed", "ignored, since the worker takes no seed")
+    return None
 
 
 def _length(request: OpenAIRequest, default: int | None) -> Length:

@@ -7,21 +7,40 @@ from typing import Any, TypeVar
 import msgspec
 from pydantic import BaseModel, ValidationError
 
+from tokenway_pipeline import limits
 from tokenway_pipeline.errors import FieldError, TokenwayError
 
 Model = TypeVar("Model", bound=BaseModel)
+T = TypeVar("T")
 Path = tuple[int | str, ...]
+
+_TOKEN_ID_FIELDS = ("input_ids", "prompt")
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_SHALLOW_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def as_utf8(body: bytes) -> bytes:
+    """Editors and shells on Windows write a byte order mark, and some of them UTF-16."""
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        try:
+            return body.decode("utf-16").encode()
+        except UnicodeError as error:
+            raise _bad_body(f"is not valid UTF-16: {error}") from None
+    return body.removeprefix(codecs.BOM_UTF8)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    try:
-        fields = msgspec.json.decode(_as_utf8(body))
-    except (ValueError, RecursionError) as error:
-        cause = str(error) if body.strip() else "it is empty"
-        raise _bad_body(f"is not valid JSON: {cause}") from None
-    if not isinstance(fields, dict):
-        raise _bad_body("must be a JSON object")
+    # The parser keeps the GIL, so its work must be bounded before it starts.
+    if len(body) > limits.MAX_JSON_VALUES and body.count(b",") > limits.MAX_JSON_VALUES:
+        raise TokenwayError(413, f"the request body holds over {limits.MAX_JSON_VALUES} values")
+    fields = _decode(_OBJECT, body)
+    _check_nesting(fields)
     return fields
+
+
+def split_object(body: bytes) -> dict[str, msgspec.Raw]:
+    """The top-level fields, each still as the JSON that the client wrote."""
+    return _decode(_SHALLOW_OBJECT, body)
 
 
 def validate(model: type[Model], fields: dict[str, Any]) -> Model:
@@ -31,11 +50,30 @@ def validate(model: type[Model], fields: dict[str, Any]) -> Model:
         raise _explain(error, fields) from None
 
 
-def _as_utf8(body: bytes) -> bytes:
-    """Editors and shells on Windows write a byte order mark, and some of them UTF-16."""
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return body.decode("utf-16").encode()
-    return body.removeprefix(codecs.BOM_UTF8)
+def _decode(decoder: msgspec.json.Decoder[dict[str, T]], body: bytes) -> dict[str, T]:
+    try:
+        return decoder.decode(body)
+    except RecursionError:
+        raise _bad_body(f"is nested more than {limits.MAX_NESTING} deep") from None
+    except ValueError as error:
+        if body.lstrip()[:1] not in (b"{", b""):
+            raise _bad_body("must be a JSON object") from None
+        raise _bad_body(f"is not valid JSON: {error if body.strip() else 'it is empty'}") from None
+
+
+def _check_nesting(fields: dict[str, Any]) -> None:
+    # Token ids are passed over: they are most of a body, and their schema allows no depth.
+    level: list[Any] = [value for name, value in fields.items() if name not in _TOKEN_ID_FIELDS]
+    for _ in range(limits.MAX_NESTING):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+        if not level:
+            return
+    raise _bad_body(f"is nested more than {limits.MAX_NESTING} deep")
 
 
 def _bad_body(cause: str) -> TokenwayError:

@@ -1,24 +1,47 @@
 """What preparation takes, and what it hands to the other stages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tokenway_pipeline.engine import LogprobOptions, Sampling
+from msgspec import Raw
+
+from tokenway_pipeline.engine import Extras, LogprobOptions, Sampling
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.model import Model
+
+ROUTING_KEY_HEADER = "X-SMG-Routing-Key"
 
 
 class Route(StrEnum):
     GENERATE = "/generate"
     CHAT = "/v1/chat/completions"
     COMPLETIONS = "/v1/completions"
+    # These are only relayed, to single HTTP workers.
+    EMBEDDINGS = "/v1/embeddings"
+    ENCODE = "/encode"
+    CLASSIFY = "/v1/classify"
+    RERANK = "/v1/rerank"
+    SCORE = "/v1/score"
+    RESPONSES = "/v1/responses"
+    MESSAGES = "/v1/messages"
+    COUNT_TOKENS = "/v1/messages/count_tokens"
+
+    @property
+    def generates(self) -> bool:
+        """Whether the router knows this route's fields."""
+        return self in _GENERATING
+
+
+_GENERATING = frozenset({Route.GENERATE, Route.CHAT, Route.COMPLETIONS})
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     route: Route
     body: bytes
+    headers: Mapping[str, str]  # looked up without regard to case
     arrived: float  # on `time.perf_counter`
 
 
@@ -33,6 +56,30 @@ class Stops:
 
 
 @dataclass(frozen=True, slots=True)
+class Relay:
+    """A whole request for a worker that tokenizes it and writes the reply itself."""
+
+    id: str  # as the client knows it
+    id_is_unused: bool  # whether the engine can be given this very id
+    part_ids: Sequence[str]  # where the client named each prompt of a batch
+    pool: Pool
+    route: Route
+    body: bytes
+    fields: Mapping[str, Raw]
+    headers: Mapping[str, str]
+    routing_key: str | None
+    names_a_rank: bool  # the client's own choice stands
+    is_batch: bool
+    count: int  # of samples
+    outputs: frozenset[str]  # the keys that the reply must hold
+    experts_start: int
+    wants_prompt_logprobs: bool
+    # Merging a stream's expert rows takes token counts, which the client did not ask to see.
+    adds_usage_on_a_pair: bool
+    needs: Mapping[str, Feature]
+
+
+@dataclass(frozen=True, slots=True)
 class Sample:
     """One continuation of one prompt. It is placed, sent and decoded on its own."""
 
@@ -40,22 +87,44 @@ class Sample:
     index: int
     prompt_index: int
     pool: Pool
-    prompt_ids: list[int]
+    model: Model
+    routing_key: str | None
+    prompt_ids: Sequence[int]
     prompt_text: str | None
     sampling: Sampling
     stops: Stops
     logprobs: LogprobOptions | None
+    extras: Extras | None
     stream_interval: int | None
     # By the field that asks for it. A worker without one of these is never chosen.
     needs: Mapping[str, Feature]
+    # In a mixed fleet, the same request as an HTTP worker would take it.
+    relay: Relay | None = None
+    # For the rest of an output that another worker began: the weights that made the start.
+    weight_version: str | None = None
+
+
+Job = Sample | Relay
+
+
+@dataclass(frozen=True, slots=True)
+class MetaForm:
+    """How `meta_info` writes its logprobs and sampling masks."""
+
+    text_in_logprobs: bool = False
+    flat_input_top: bool = False
+    flat_output_top: bool = False
+    flat_top_as_base64: bool = False
+    flat_masks: bool = False
+    flat_masks_as_base64: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class GenerateForm:
     as_array: bool
     incremental: bool
-    text_in_logprobs: bool
     prompt_token_ids: bool
+    meta: MetaForm
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,15 +132,19 @@ class OpenAIForm:
     id: str
     model: str
     include_usage: bool
+    token_ids: bool
+    prompt_token_ids: bool
+    meta: MetaForm | None  # None leaves `meta_info` out
 
 
 @dataclass(frozen=True, slots=True)
-class ChatForm(OpenAIForm):
-    pass
+class ChatForm:
+    common: OpenAIForm
 
 
 @dataclass(frozen=True, slots=True)
-class CompletionForm(OpenAIForm):
+class CompletionForm:
+    common: OpenAIForm
     echo: bool
 
 
@@ -81,7 +154,12 @@ Form = GenerateForm | ChatForm | CompletionForm
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    samples: list[Sample]
+    id: str
+    jobs: Sequence[Job]
     stream: bool
-    form: Form
-    warnings: list[str]
+    form: Form | None  # None where the worker writes the reply
+    warnings: Sequence[str]
+
+    def part_ids(self) -> Iterable[str]:
+        for job in self.jobs:
+            yield from job.part_ids if isinstance(job, Relay) else (job.id,)

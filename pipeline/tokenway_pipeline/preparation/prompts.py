@@ -34,22 +34,28 @@ def read_prompt(
     given: str | list[int], field: str, model: Model, *, add_special_tokens: bool = True
 ) -> Prompt:
     if isinstance(given, str):
+        if len(given) > limits.MAX_CHARS_PER_TOKEN * model.context_length:
+            raise _too_long(field, f"{len(given)} characters", model)
         prompt = Prompt(model.tokenizer.encode(given, add_special_tokens=add_special_tokens), given)
     else:
         prompt = Prompt(given, None)
     if not prompt.ids:
         raise FieldError(field, "the prompt is empty")
     if len(prompt.ids) > model.max_prompt_length:
-        raise FieldError(
-            field,
-            f"the prompt has {len(prompt.ids)} tokens, but this model's maximum context length "
-            f"is {model.context_length}, of which a prompt may take {model.max_prompt_length}",
-            code="context_length_exceeded",
-        )
+        raise _too_long(field, f"{len(prompt.ids)} tokens", model)
     # A tokenizer can know a token that the model has no embedding for.
     if prompt.text is None or model.tokenizer.size > model.vocab_size:
         check_ids(prompt.ids, field, model)
     return prompt
+
+
+def _too_long(field: str, size: str, model: Model) -> FieldError:
+    return FieldError(
+        field,
+        f"the prompt has {size}, but this model's maximum context length is "
+        f"{model.context_length} tokens, of which a prompt may take {model.max_prompt_length}",
+        code="context_length_exceeded",
+    )
 
 
 def check_ids(ids: Sequence[int], field: str, model: Model) -> None:

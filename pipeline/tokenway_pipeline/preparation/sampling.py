@@ -1,6 +1,6 @@
 """Settles the sampling parameters: the client's values, over the model's, over the engine's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ _CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf"
 # The wire holds 32-bit floats, and a value that rounded to zero would read as unset.
 _SMALLEST_FACTOR = 1e-30
 _MAX_PARAMS_DEPTH = 16
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # SGLang's, so that a sample has one seed on either protocol
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ def read_sampling(
     *,
     prefix: str = "",
     require_reasoning: bool = False,
+    seed: int | None = None,
 ) -> Sampling:
     def value(name: str, neutral: float) -> float:
         given: float | None = getattr(fields, name)
@@ -81,7 +83,15 @@ def read_sampling(
         constraint=_only_constraint(constraints, audit),
         custom_params=_checked_params(fields.custom_params, prefix + "custom_params"),
         require_reasoning=require_reasoning,
+        seed=seed,
     )
+
+
+def for_sample(sampling: Sampling, index: int) -> Sampling:
+    """The parameters of one of a prompt's `n` samples. With one seed they would be `n` copies."""
+    if sampling.seed is None or not index:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63)
 
 
 def read_stops(fields: SamplingFields, model: Model) -> Stops:

@@ -37,6 +37,8 @@ class ChatChoice(OpenAIChoice):
     def add(self, text: str, ids: list[int], logprobs: Logprobs | None) -> None:
         if text:
             self._texts.append(text)
+        if self._records:
+            self._record(ids, logprobs)
         if logprobs is not None and self._logprobs is not None and ids:
             self._logprobs.extend(self._entries(logprobs))
             self._has_new_logprobs = True
@@ -48,7 +50,7 @@ class ChatChoice(OpenAIChoice):
         elif self._texts:
             events += b"".join((self._before_text, encode(self._take_text()), self._after_text))
         if self.finish is not None:
-            events += self._event({}, None, self._ending())
+            events += self._event(self._hidden_states(), None, self._ending())
         return events
 
     def whole(self) -> dict[str, Any]:
@@ -57,6 +59,7 @@ class ChatChoice(OpenAIChoice):
             "message": {"role": "assistant", "content": self._take_text()},
             "logprobs": self._take_logprobs(),
             **self._ending(),
+            **self._additions("response_token_ids"),
         }
 
     def _open(self) -> bytes:
@@ -83,9 +86,12 @@ class ChatChoice(OpenAIChoice):
         return {"content": self._logprobs.take(), "refusal": None}
 
     def _entries(self, logprobs: Logprobs) -> list[_Entry]:
-        labels = token_labels(self.sample.pool.model.tokenizer)
+        labels = token_labels(self.sample.model.tokenizer)
         text, byte_values = labels.text, labels.byte_values
-        rows = zip_longest(logprobs.values, logprobs.ids, logprobs.top[: len(logprobs.ids)])
+        # The flat form takes the place of these, which are what makes a reply large.
+        meta = self._envelope.form.meta
+        tops = [] if meta and meta.flat_output_top else logprobs.top[: len(logprobs.ids)]
+        rows = zip_longest(logprobs.values, logprobs.ids, tops)
         return [
             _Entry(
                 text[token_id],

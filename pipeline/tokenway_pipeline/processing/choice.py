@@ -1,7 +1,6 @@
 """What every reply shape does for one sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -26,6 +25,8 @@ class Choice(ABC):
         self.completion_tokens = 0
         self.weight_version: str | None = None
         self.prompt_logprobs: Logprobs | None = None
+        self.resumed = 0
+        self.extras: dict[str, Any] = {}  # the tensors, as `meta_info` has them
         self.finish: Finish | None = None
 
     @abstractmethod
@@ -45,7 +46,14 @@ ChoiceT = TypeVar("ChoiceT", bound=Choice)
 class Shape(ABC, Generic[ChoiceT]):
     """How one route writes its reply."""
 
-    choices: Sequence[ChoiceT]
+    def __init__(self) -> None:
+        self.choices: dict[int, ChoiceT] = {}  # by index
+
+    def in_order(self) -> list[ChoiceT]:
+        return [self.choices[index] for index in range(len(self.choices))]
+
+    @abstractmethod
+    def make_choice(self, sample: Sample) -> ChoiceT: ...
 
     @abstractmethod
     def whole(self) -> Any:

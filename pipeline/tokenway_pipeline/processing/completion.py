@@ -22,11 +22,13 @@ class CompletionChoice(OpenAIChoice):
     def add(self, text: str, ids: list[int], logprobs: Logprobs | None) -> None:
         if text:
             self._texts.append(text)
-        if logprobs is not None and ids:
+        if self._records:
+            self._record(ids, logprobs)
+        if logprobs is not None and logprobs.ids:
             self._logprobs.append(logprobs)
 
     def events(self) -> bytes:
-        if self._texts or self._logprobs or self.finish is not None:
+        if self._texts or self._logprobs or self._ids or self.finish is not None:
             return self._envelope.event(self.whole())
         return b""
 
@@ -49,18 +51,19 @@ class CompletionChoice(OpenAIChoice):
             "text": text,
             "logprobs": None if self.sample.logprobs is None else columns,
             **self._ending(),
+            **self._additions("token_ids"),
         }
 
     def _prompt_text(self) -> str:
         sample = self.sample
-        return sample.prompt_text or sample.pool.model.tokenizer.decode(
+        return sample.prompt_text or sample.model.tokenizer.decode(
             sample.prompt_ids, skip_special_tokens=sample.stops.skip_special_tokens
         )
 
     def _write(
         self, logprobs: Logprobs, columns: dict[str, list[Any]], limit: int | None = None
     ) -> None:
-        tokenizer = self.sample.pool.model.tokenizer
+        tokenizer = self.sample.model.tokenizer
         name = token_labels(tokenizer).distinct_text
         hidden = tokenizer.special_tokens if self.sample.stops.skip_special_tokens else {}
         tops = iter(logprobs.top)

@@ -15,7 +15,7 @@ class GenerateChoice(Choice):
         self._form = form
         self._text = JsonColumn(b'""')
         self._ids = JsonColumn()
-        self._meta = MetaInfo(sample, arrived, with_text=form.text_in_logprobs)
+        self._meta = MetaInfo(sample, form.meta, arrived)
         self._prompt_ids = JsonColumn()
         if form.prompt_token_ids:
             self._prompt_ids.extend(sample.prompt_ids)
@@ -49,10 +49,14 @@ class GenerateChoice(Choice):
 
 
 class GenerateShape(Shape[GenerateChoice]):
-    def __init__(self, samples: list[Sample], form: GenerateForm, arrived: float) -> None:
-        self._as_array = form.as_array
-        self.choices = [GenerateChoice(sample, form, arrived) for sample in samples]
+    def __init__(self, form: GenerateForm, arrived: float) -> None:
+        super().__init__()
+        self._form = form
+        self._arrived = arrived
+
+    def make_choice(self, sample: Sample) -> GenerateChoice:
+        return GenerateChoice(sample, self._form, self._arrived)
 
     def whole(self) -> Any:
-        responses = [choice.take(keep=False) for choice in self.choices]
-        return responses if self._as_array else responses[0]
+        responses = [choice.take(keep=False) for choice in self.in_order()]
+        return responses if self._form.as_array else responses[0]

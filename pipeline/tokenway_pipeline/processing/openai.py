@@ -1,19 +1,22 @@
-"""What OpenAI's chat and completions replies share: the envelope and the usage."""
+"""What OpenAI's chat and completions replies share: the envelope, the usage, SGLang's additions."""
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
+from tokenway_pipeline.engine import Logprobs
 from tokenway_pipeline.preparation.prepared import OpenAIForm, Sample
 from tokenway_pipeline.processing.choice import Choice, Shape, encode, sse
+from tokenway_pipeline.processing.meta_info import MetaInfo
 
 
 class Envelope:
     """The fields around the choices. They are the same in every event, so they are encoded once."""
 
-    def __init__(self, form: OpenAIForm, kind: str, *, stream: bool) -> None:
-        self.include_usage = form.include_usage
+    def __init__(self, form: OpenAIForm, kind: str, arrived: float, *, stream: bool) -> None:
+        self.form = form
+        self.arrived = arrived
         self.fields: dict[str, Any] = {
             "id": form.id,
             "object": kind,
@@ -31,37 +34,88 @@ class Envelope:
 class OpenAIChoice(Choice):
     def __init__(self, sample: Sample, envelope: Envelope) -> None:
         super().__init__(sample)
+        form = envelope.form
         self._envelope = envelope
+        self._meta = MetaInfo(sample, form.meta, envelope.arrived) if form.meta else None
+        self._records = form.token_ids or form.meta is not None
+        self._ids: list[int] = []
+        self._prompt_ids_due = form.prompt_token_ids
 
     @abstractmethod
     def whole(self) -> dict[str, Any]: ...
+
+    def _record(self, ids: list[int], logprobs: Logprobs | None) -> None:
+        self._ids += ids
+        if self._meta is not None and logprobs is not None:
+            self._meta.add(logprobs)
 
     def _ending(self) -> dict[str, Any]:
         if self.finish is None:
             return {"finish_reason": None}
         return {"finish_reason": self.finish.reason, "matched_stop": self.finish.matched}
 
+    def _additions(self, ids_key: str) -> dict[str, Any]:
+        """SGLang's own fields of a choice, with the ids that were added since the last call."""
+        fields = self._hidden_states()
+        if self._prompt_ids_due:
+            self._prompt_ids_due = False
+            fields["prompt_token_ids"] = self.sample.prompt_ids
+        if self._envelope.form.token_ids:
+            fields[ids_key], self._ids = self._ids, []
+        if self._meta is not None:
+            fields["meta_info"] = self._meta.take(self, keep=False)
+        return fields
+
+    def _hidden_states(self) -> dict[str, Any]:
+        """On these routes, the last token's alone."""
+        states = self.extras.get("hidden_states")
+        if states is None or self.sample.extras is None:
+            return {}
+        if self.sample.extras.hidden_states == "all":
+            states = states[-1] if len(states) > 1 else next(iter(states[0][-1:]), [])
+        return {"hidden_states": states}
+
 
 class OpenAIShape(Shape[OpenAIChoice]):
-    def __init__(self, envelope: Envelope, choices: Sequence[OpenAIChoice]) -> None:
+    def __init__(
+        self, envelope: Envelope, choice: Callable[[Sample, Envelope], OpenAIChoice]
+    ) -> None:
+        super().__init__()
         self._envelope = envelope
-        self.choices = choices
+        self._choice = choice
+
+    def make_choice(self, sample: Sample) -> OpenAIChoice:
+        return self._choice(sample, self._envelope)
 
     def whole(self) -> Any:
-        choices = [choice.whole() for choice in self.choices]
-        return {**self._envelope.fields, "choices": choices, "usage": self._usage()}
+        choices = [choice.whole() for choice in self.in_order()]
+        return {
+            **self._envelope.fields,
+            "choices": choices,
+            "usage": self._usage(),
+            **self._sglext(),
+        }
 
     def closing_events(self) -> bytes:
-        if not self._envelope.include_usage:
-            return super().closing_events()
-        usage = sse({**self._envelope.fields, "choices": [], "usage": self._usage()})
-        return usage + super().closing_events()
+        usage = {"usage": self._usage()} if self._envelope.form.include_usage else {}
+        closing = (fields for fields in (self._sglext(), usage) if fields)
+        events = [sse({**self._envelope.fields, "choices": [], **fields}) for fields in closing]
+        return b"".join([*events, super().closing_events()])
+
+    def _sglext(self) -> dict[str, Any]:
+        """As in SGLang: the first choice's rows, unless each choice has its own `meta_info`."""
+        extras = self.choices[0].extras
+        if not extras or self._envelope.form.meta is not None:
+            return {}
+        rows = {name: value for name, value in extras.items() if name != "hidden_states"}
+        return {"sglext": rows} if rows else {}
 
     def _usage(self) -> dict[str, Any]:
+        choices = self.in_order()
         # A prompt counts once, with its first sample: the others only found what that one cached.
-        firsts = {choice.sample.prompt_index: choice for choice in reversed(self.choices)}.values()
+        firsts = {choice.sample.prompt_index: choice for choice in reversed(choices)}.values()
         prompt = sum(len(choice.sample.prompt_ids) for choice in firsts)
-        completion = sum(choice.completion_tokens for choice in self.choices)
+        completion = sum(choice.completion_tokens for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

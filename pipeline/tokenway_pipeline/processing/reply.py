@@ -1,14 +1,16 @@
-"""The reply to one request: the choices of all its samples, on their way to the client."""
+"""The reply to one request: the output of all its jobs, on its way to the client."""
 
 import logging
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.errors import TokenwayError
 from tokenway_pipeline.ports import Client, Observer
 from tokenway_pipeline.preparation.prepared import (
     ChatForm,
     CompletionForm,
+    Form,
     GenerateForm,
     Prepared,
     Sample,
@@ -23,58 +25,74 @@ logger = logging.getLogger(__name__)
 
 
 class Reply:
+    """Leaving its `with` without an error completes it."""
+
     def __init__(
-        self, prepared: Prepared, arrived: float, client: Client, observer: Observer
+        self, prepared: Prepared, arrived: float, client: Client, observer: Observer, strict: bool
     ) -> None:
         self.client = client
+        self.observer = observer
+        self.arrived = arrived
         self.is_stream = prepared.stream
-        self._arrived = arrived
-        self._observer = observer
-        self._shape = _shape(prepared, arrived)
+        self.is_strict = strict
+        self._shape = _shape(prepared.form, prepared.stream, arrived) if prepared.form else None
         self._has_first_token = False
+        self._mismatches: set[str] = set()
         if prepared.warnings:
             client.warn(prepared.warnings)
+        if prepared.stream:
+            client.expect_stream()
 
-    def choice(self, sample: Sample) -> Choice:
-        choice: Choice = self._shape.choices[sample.index]
-        return choice
+    def __enter__(self) -> Self:
+        return self
 
-    def note_first_token(self) -> None:
-        if not self._has_first_token:
-            self._has_first_token = True
-            self._observer.first_token(perf_counter() - self._arrived)
-
-    def mismatch(self, sample: Sample, output: str, cause: str) -> None:
-        logger.warning("request %r: mismatch in %s: %s", sample.id, output, cause)
-        self._observer.mismatch(output)
-        raise WorkerError(502, f"{output} from the worker: {cause}")
-
-    def complete(self) -> None:
-        if self.is_stream:
-            self.client.stream(self._shape.closing_events())
-        else:
-            self.client.send(encode(self._shape.whole()))
-
-    def count_tokens(self) -> None:
-        """Also for a reply that broke off: its tokens were generated all the same."""
-        started = [c for c in self._shape.choices if c.completion_tokens or c.finish]
-        self._observer.tokens(
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self._shape is None or not self._shape.choices:
+            return
+        # Also for a reply that broke off: its tokens were generated all the same.
+        started = [c for c in self._shape.choices.values() if c.completion_tokens or c.finish]
+        self.observer.tokens(
             prompt=sum(len(choice.sample.prompt_ids) for choice in started),
             cached=sum(choice.cached_tokens for choice in started),
             completion=sum(choice.completion_tokens for choice in started),
         )
+        if error_type is None and self.is_stream:
+            self.client.stream(self._shape.closing_events())
+        elif error_type is None:
+            self.client.send(encode(self._shape.whole()))
+
+    def new_choice(self, sample: Sample) -> Choice:
+        """It takes the place of any that an earlier try of this sample had begun."""
+        assert self._shape is not None
+        choice: Choice = self._shape.make_choice(sample)
+        self._shape.choices[sample.index] = choice
+        return choice
+
+    def leave_to_the_worker(self) -> None:
+        if self._shape is not None:
+            self._shape.choices.clear()
+
+    def note_first_token(self) -> None:
+        if not self._has_first_token:
+            self._has_first_token = True
+            self.observer.first_token(perf_counter() - self.arrived)
+
+    def mismatch(self, request_id: str, output: str, cause: str) -> None:
+        if output not in self._mismatches:
+            self._mismatches.add(output)
+            logger.warning("request %r: mismatch in %s: %s", request_id, output, cause)
+            self.observer.mismatch(output)
+        if self.is_strict:
+            raise TokenwayError(502, f"{output}: {cause}", param=output, code="output_mismatch")
 
 
-def _shape(prepared: Prepared, arrived: float) -> Shape[Any]:
-    samples, stream = prepared.samples, prepared.stream
-    match prepared.form:
-        case GenerateForm() as form:
-            return GenerateShape(samples, form, arrived)
-        case ChatForm() as form:
+def _shape(form: Form, stream: bool, arrived: float) -> Shape[Any]:
+    match form:
+        case GenerateForm():
+            return GenerateShape(form, arrived)
+        case ChatForm():
             kind = "chat.completion.chunk" if stream else "chat.completion"
-            envelope = Envelope(form, kind, stream=stream)
-            return OpenAIShape(envelope, [ChatChoice(sample, envelope) for sample in samples])
-        case CompletionForm() as form:
-            envelope = Envelope(form, "text_completion", stream=stream)
-            choices = [CompletionChoice(sample, envelope, echo=form.echo) for sample in samples]
-            return OpenAIShape(envelope, choices)
+            return OpenAIShape(Envelope(form.common, kind, arrived, stream=stream), ChatChoice)
+        case CompletionForm():
+            envelope = Envelope(form.common, "text_completion", arrived, stream=stream)
+            return OpenAIShape(envelope, partial(CompletionChoice, echo=form.echo))

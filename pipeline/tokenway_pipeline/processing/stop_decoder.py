@@ -30,7 +30,7 @@ class StopDecoder:
 
     def __init__(self, sample: Sample) -> None:
         stops = sample.stops
-        self._pieces = read_pieces(sample.pool.model.tokenizer, stops)
+        self._pieces = read_pieces(sample.model.tokenizer, stops)
         self._piece = self._pieces.table.__getitem__
         self._first_bytes = self._pieces.first_bytes
         self._stop_ids = stops.token_ids

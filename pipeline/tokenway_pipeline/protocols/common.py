@@ -1,7 +1,7 @@
 """What the three routes' bodies share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -80,18 +80,26 @@ class SamplingFields(Body):
     custom_params: dict[str, Any] | None = None
 
 
+class TrainerFields(Body):
+    """The outputs that RL trainers ask for. docs/rl.md describes them."""
+
+    return_routed_experts: bool = False
+    routed_experts_start_len: Int = 0
+    return_indexer_topk: bool = False
+    return_outputs_via_store: bool = False
+    return_hidden_states: bool | Literal["last"] = False
+    return_sampling_mask: bool = False
+    sampling_logprobs_mode: Literal["selected", "support"] | None = None
+    return_prompt_token_ids: bool = False
+    return_flat_raw_top_logprobs: bool = False
+    return_flat_raw_output_top_logprobs: bool = False
+    return_flat_raw_top_logprobs_b64: bool | None = None
+    return_flat_raw_sampling_mask: bool = False
+    return_flat_raw_sampling_mask_b64: bool | None = None
+
+
 # On all three routes.
 SHARED_ENGINE_FIELDS: Mapping[str, Any] = {
-    "return_hidden_states": False,
-    "return_routed_experts": False,
-    "routed_experts_start_len": 0,
-    "return_indexer_topk": False,
-    "return_outputs_via_store": False,
-    "return_sampling_mask": False,
-    "sampling_logprobs_mode": None,
-    "return_flat_raw_top_logprobs": False,
-    "return_flat_raw_output_top_logprobs": False,
-    "return_flat_raw_sampling_mask": False,
     "lora_path": None,
     "session_params": None,
     "custom_logit_processor": None,

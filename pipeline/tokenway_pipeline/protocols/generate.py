@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from tokenway_pipeline.protocols.common import (
     SHARED_ENGINE_FIELDS,
-    Body,
     Count,
     CountOrOff,
     Int,
@@ -15,6 +14,7 @@ from tokenway_pipeline.protocols.common import (
     Texts,
     TokenIdBatch,
     TokenIds,
+    TrainerFields,
 )
 
 
@@ -33,7 +33,7 @@ class SamplingParams(SamplingFields):
     NULLABLE_FIELDS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})
 
 
-class GenerateRequest(Body):
+class GenerateRequest(TrainerFields):
     """In a batch, an option is either one value for all prompts or a list with one for each."""
 
     text: str | Texts | None = None
@@ -48,7 +48,6 @@ class GenerateRequest(Body):
     top_logprobs_num: Count | list[Count] = 0
     token_ids_logprob: TokenIds | list[TokenIds | None] | None = None
     return_text_in_logprobs: bool = False
-    return_prompt_token_ids: bool = False
     require_reasoning: bool = False
 
     ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {
@@ -93,6 +92,10 @@ TokenLogprob = tuple[float | None, int, str | None]
 
 
 class MetaInfo(BaseModel):
+    """The flat forms of the top logprobs and sampling masks come as further keys."""
+
+    model_config = ConfigDict(extra="allow")
+
     id: str
     finish_reason: FinishReason | None  # null until a stream's last event
     prompt_tokens: int
@@ -106,6 +109,15 @@ class MetaInfo(BaseModel):
     input_top_logprobs: list[list[TokenLogprob] | None] | None = None
     output_top_logprobs: list[list[TokenLogprob] | None] | None = None
     output_token_ids_logprobs: list[list[TokenLogprob] | None] | None = None
+    resumed: int | None = None  # how often another worker took over
+    routed_experts: str | None = None  # base64 of int32, rows x layers x top-k
+    indexer_topk: str | None = None
+    indexer_topk_num_layers: int | None = None
+    hidden_states: list[Any] | None = None
+    output_store_ref: dict[str, Any] | None = None
+    output_token_sampling_mask: list[list[int]] | None = None
+    output_token_sampling_logprobs: list[float | None] | list[list[float | None]] | None = None
+    output_token_sampling_mask_length: int | None = None
 
 
 class GenerateResponse(BaseModel):

@@ -16,6 +16,7 @@ from tokenway_pipeline.protocols.common import (
     TokenIdBatch,
     TokenIds,
     TopCount,
+    TrainerFields,
 )
 
 
@@ -26,7 +27,7 @@ class StreamOptions(Body):
     INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"include_obfuscation"})
 
 
-class OpenAIRequest(SamplingFields):
+class OpenAIRequest(SamplingFields, TrainerFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -36,12 +37,12 @@ class OpenAIRequest(SamplingFields):
     seed: Int | None = None
     response_format: dict[str, Any] | None = None
     rid: str | None = None
+    return_meta_info: bool = False
+    return_token_ids: bool = False
 
     ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {
         **SHARED_ENGINE_FIELDS,
         "stop_regex": None,
-        "return_token_ids": False,
-        "return_prompt_token_ids": False,
         "return_cached_tokens_details": False,
         "return_spec_tokens_details": False,
     }
@@ -68,7 +69,8 @@ class Message(TypedDict):
 
 
 class ChatRequest(OpenAIRequest):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(fail_fast=True)
+    input_ids: TokenIds | None = None  # the prompt, in place of the rendered messages
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
@@ -80,8 +82,6 @@ class ChatRequest(OpenAIRequest):
         "chat_template_kwargs": None,
         "reasoning_effort": None,
         "continue_final_message": False,
-        "input_ids": None,
-        "return_meta_info": False,
         "return_input_ids_in_sglext": False,
         "return_output_ids_in_sglext": False,
         "functions": None,

@@ -1,35 +1,32 @@
-"""Policies score the workers that could serve a sample. The lowest score wins."""
+"""Policies score the workers that could serve a job. The lowest score wins."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from tokenway_pipeline.fleet import Worker
-from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.preparation.prepared import Job
 
 
-class Policy(Protocol):
-    def score(self, sample: Sample, workers: Sequence[Worker]) -> Sequence[float]:
+class Policy(ABC):
+    @abstractmethod
+    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
         """One score for each worker. A tie goes to the one that has waited longest for its turn."""
 
+    def picked(self, job: Job, worker: Worker) -> None:  # noqa: B027
+        """For a policy that remembers its choices."""
 
-class RoundRobin:
-    def score(self, sample: Sample, workers: Sequence[Worker]) -> Sequence[float]:
+
+class RoundRobin(Policy):
+    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
         return [0] * len(workers)
 
 
-class Random:
-    def score(self, sample: Sample, workers: Sequence[Worker]) -> Sequence[float]:
+class Random(Policy):
+    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
         return [random.random() for _ in workers]
 
 
-class LeastLoad:
-    def score(self, sample: Sample, workers: Sequence[Worker]) -> Sequence[float]:
+class LeastLoad(Policy):
+    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
         return [worker.load for worker in workers]
-
-
-POLICIES: Mapping[str, Callable[[], Policy]] = {
-    "round_robin": RoundRobin,
-    "random": Random,
-    "least_load": LeastLoad,
-}

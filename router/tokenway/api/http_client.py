@@ -1,23 +1,16 @@
 """The pipeline's way back to an HTTP client."""
 
 import asyncio
-import json
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 
-import msgspec
 from aiohttp import HttpVersion11, web
 
-from tokenway.api.responses import error_response
+from tokenway.api.responses import error_event, error_response
+from tokenway.api.warnings import warning_headers
 from tokenway_pipeline.errors import TokenwayError
 
-logger = logging.getLogger(__name__)
-
-WARNING_HEADER = "X-Tokenway-Warning"
-_MAX_WARNINGS = 16
-_MAX_WARNING_CHARS = 200
+_ONE_WRITE_BYTES = 1 << 20
 
 
 class HttpClient:
@@ -28,8 +21,11 @@ class HttpClient:
         "_chunked",
         "_drain",
         "_headers",
+        "_idle_rounds",
+        "_length",
         "_protocol",
         "_request",
+        "_status",
         "_transport",
         "_waiting",
     )
@@ -37,25 +33,33 @@ class HttpClient:
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self._protocol = request.protocol
-        self._headers: dict[str, str] = {}
-        self._body = b""
+        self._status = 200
+        self._headers: dict[str, str] = {"Content-Type": "application/json"}
+        self._body: bytes | Iterator[bytes] = b""
+        self._length: int | None = None
         self._chunked = request.version >= HttpVersion11
         self._transport: asyncio.Transport | None = None  # set once a stream has begun
+        self._idle_rounds: int | None = None  # None unless a stream is expected
         self._waiting: list[Callable[[], None]] = []
         self._drain: asyncio.Task[None] | None = None
 
     def warn(self, warnings: Sequence[str]) -> None:
-        shown = [_as_header_text(warning) for warning in warnings[:_MAX_WARNINGS]]
-        for warning in shown:
-            _log_once(self._request.path, warning)
-        if len(warnings) > len(shown):
-            shown.append(f"and {len(warnings) - len(shown)} more")
-        self._headers[WARNING_HEADER] = "; ".join(shown)
+        self._headers |= warning_headers(self._request.path, warnings)
 
-    def send(self, body: bytes) -> None:
-        self._body = body
+    def set_head(self, status: int, headers: Mapping[str, str]) -> None:
+        self._status = status
+        self._headers |= {name.title(): value for name, value in headers.items()}
+
+    def send(self, body: bytes | Iterator[bytes], length: int | None = None) -> None:
+        is_small = not isinstance(body, bytes) and length is not None and length < _ONE_WRITE_BYTES
+        self._body = b"".join(body) if is_small else body  # type: ignore[arg-type]
+        self._length = length
+
+    def expect_stream(self) -> None:
+        self._idle_rounds = 0
 
     def stream(self, events: bytes) -> bool:
+        self._idle_rounds = 0
         data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked and events else events
         if self._transport is None:
             self._transport = self._request.transport
@@ -64,39 +68,64 @@ class HttpClient:
             self._transport.write(data)
         return not self._protocol.writing_paused
 
+    def comment_if_idle(self) -> None:
+        """Called twice in each keep-alive period."""
+        if self._idle_rounds is not None and not self._protocol.writing_paused:
+            self._idle_rounds += 1
+            if self._idle_rounds > 1:
+                self.stream(b": keep-alive\n\n")
+
     def when_drained(self, callback: Callable[[], None]) -> None:
         if not self._waiting:
             self._drain = asyncio.create_task(self._call_when_drained())
         self._waiting.append(callback)
 
-    def response(self, error: TokenwayError | None) -> web.StreamResponse:
+    async def respond(self, error: TokenwayError | None) -> web.StreamResponse:
         """End the exchange. Once a stream has begun, an error is its last event."""
         if self._drain is not None:
             self._drain.cancel()
-        if self._transport is None:
-            if error is not None:
-                response = error_response(error)
-                response.headers.update(self._headers)
-                return response
-            headers = {"Content-Type": "application/json", **self._headers}
-            return web.Response(body=self._body, headers=headers)
+        if self._transport is not None:
+            return self._end_stream(self._transport, error)
+        self._idle_rounds = None
         if error is not None:
-            self.stream(b"data: %b\n\n" % msgspec.json.encode(error.body()))
-        if self._chunked and not self._transport.is_closing():
-            self._transport.write(b"0\r\n\r\n")
+            return error_response(error, self._headers)
+        if isinstance(self._body, bytes):
+            return web.Response(body=self._body, status=self._status, headers=self._headers)
+        response = web.StreamResponse(status=self._status, headers=self._headers)
+        response.content_length = self._length
+        await response.prepare(self._request)
+        with suppress(ConnectionError):
+            for piece in filter(None, self._body):
+                await response.write(piece)
+                await asyncio.sleep(0)  # A client that reads fast must not hold up the others.
+        return response
+
+    def _end_stream(
+        self, transport: asyncio.Transport, error: TokenwayError | None
+    ) -> web.StreamResponse:
+        if error is not None:
+            self.stream(error_event(error))
+        elif self._body:  # A worker answered whole, after a comment had opened the stream.
+            body = self._body if isinstance(self._body, bytes) else b"".join(self._body)
+            self.stream(b"data: %b\n\n" % body.replace(b"\n", b" ").replace(b"\r", b" "))
+        self._idle_rounds = None
+        if self._chunked and not transport.is_closing():
+            transport.write(b"0\r\n\r\n")
         return _AlreadySent(keep_alive=self._stays_open())
 
     def _stream_head(self) -> bytes:
-        lines = [
-            "HTTP/1.1 200 OK",
-            "Content-Type: text/event-stream; charset=utf-8",
-            "Cache-Control: no-cache",
-            "X-Accel-Buffering: no",
-            *(["Transfer-Encoding: chunked"] if self._chunked else []),
-            *([] if self._stays_open() else ["Connection: close"]),
-            *(f"{name}: {value}" for name, value in self._headers.items()),
-        ]
-        return "\r\n".join([*lines, "", ""]).encode()
+        headers = {
+            **self._headers,
+            "Content-Type": "text/event-stream; charset=utf-8",
+            "Cache-Control": "no-cache",
+            "X-Accel-Buffering": "no",
+        }
+        if self._chunked:
+            headers["Transfer-Encoding"] = "chunked"
+        if not self._stays_open():
+            headers["Connection"] = "close"
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return f"HTTP/1.1 200 OK\r\n{lines}\r\n".encode()
 
     def _stays_open(self) -> bool:
         return self._chunked and self._request.keep_alive
@@ -125,13 +154,3 @@ class _AlreadySent(web.StreamResponse):
 
     async def write_eof(self, data: bytes = b"") -> None:
         pass
-
-
-def _as_header_text(warning: str) -> str:
-    """Printable ASCII, since a warning can hold the name of a client's own field."""
-    return json.dumps(warning)[1:-1].replace("\x7f", "\\u007f")[:_MAX_WARNING_CHARS]
-
-
-@lru_cache(maxsize=1024)
-def _log_once(route: str, warning: str) -> None:
-    logger.warning("%s: %s", route, warning)

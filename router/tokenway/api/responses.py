@@ -1,23 +1,58 @@
 """JSON responses, and the one place where an exception becomes an error body."""
 
 import logging
+from collections.abc import Mapping
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tokenway_pipeline.errors import TokenwayError
+from tokenway.api.warnings import warning_headers
+from tokenway_pipeline.errors import RelayedError, TokenwayError
+from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, validate
+from tokenway_pipeline.protocols.common import Body
 
 logger = logging.getLogger(__name__)
 
+Model = TypeVar("Model", bound=Body)
+_ADVICE = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
-def json_response(value: object, status: int = 200) -> web.Response:
-    body = msgspec.json.encode(value)
-    return web.Response(body=body, status=status, content_type="application/json")
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> web.Response:
+    headers = {**(headers or {}), "Content-Type": "application/json"}
+    return web.Response(body=msgspec.json.encode(value), status=status, headers=headers)
 
 
-def error_response(error: TokenwayError) -> web.Response:
-    return json_response(error.body(), error.status)
+def error_response(error: TokenwayError, headers: Mapping[str, str] | None = None) -> web.Response:
+    if isinstance(error, RelayedError):
+        return web.Response(body=error.content, status=error.status, headers=error.headers)
+    advice = _ADVICE.get(error.status, {})
+    return json_response(error.body(), error.status, {**(headers or {}), **advice})
+
+
+def error_event(error: TokenwayError) -> bytes:
+    body = error.body()
+    if isinstance(error, RelayedError):
+        body["error"]["message"] = error.content.decode(errors="replace")
+    return b"data: %b\n\n" % msgspec.json.encode(body)
+
+
+async def read_body(request: web.Request, schema: type[Model]) -> tuple[Model, dict[str, str]]:
+    """An admin route's fields, from its body or its query, and the header that warns of others."""
+    content = as_utf8(await request.read())
+    query = {name: int(text) if text.isdecimal() else text for name, text in request.query.items()}
+    body = validate(schema, query | (parse_object(content) if content.strip() else {}))
+    audit = Audit()
+    audit.review_extras(body)
+    return body, warning_headers(request.path, audit.warning_texts())
 
 
 def as_client_error(error: Exception, request: web.Request) -> TokenwayError:

@@ -5,16 +5,16 @@ from typing import Any
 
 from aiohttp import web
 
+from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.responses import json_response
-from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
-from tokenway_pipeline.errors import NoWorkerError
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation import find_pool
 
 
 class StatusRoutes:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, exchanges: OpenExchanges) -> None:
+        self._exchanges = exchanges
         self._registry = registry
         self._started = int(time.time())
 
@@ -22,7 +22,8 @@ class StatusRoutes:
         return json_response({"status": "alive"})
 
     async def readiness(self, _: web.Request) -> web.Response:
-        members, ready = self._registry.members, self._registry.is_ready()
+        members = self._registry.members
+        ready = self._registry.is_ready() and not self._exchanges.draining
         body = {
             "status": "ready" if ready else "not ready",
             "healthy_workers": sum(member.worker.healthy for member in members),
@@ -40,50 +41,39 @@ class StatusRoutes:
 
     async def model_info(self, request: web.Request) -> web.Response:
         pool = find_pool(self._registry.pools, request.query.get("model"))
-        members = [member for member in self._registry.members if member.worker in pool.workers]
+        members = [member for member in self._registry.members if member.pool_name == pool.name]
         description = max(members, key=lambda member: member.worker.healthy).description
-        if description is None:
-            raise NoWorkerError("no worker is ready")
-        model = pool.model
-        return json_response(
-            {
-                "model_path": description.model_path,
-                "tokenizer_path": description.tokenizer_path,
-                "served_model_name": model.name,
-                "is_generation": description.is_generation,
-                "weight_version": description.profile.weight_version,
-                "max_context_length": model.context_length,
+        assert description is not None
+        info: dict[str, Any] = {
+            "model_path": description.model_path,
+            "tokenizer_path": description.tokenizer_path,
+            "served_model_name": pool.name,
+            "is_generation": description.is_generation,
+            "weight_version": description.profile.weight_version,
+            "max_context_length": _context_length(pool),
+        }
+        if model := pool.model:
+            info |= {
                 "max_req_input_len": model.max_prompt_length,
                 "vocab_size": model.vocab_size,
                 "eos_token_ids": sorted(model.eos_ids),
                 "default_sampling_params": model.sampling_defaults,
             }
-        )
-
-    async def workers(self, _: web.Request) -> web.Response:
-        workers = [describe_member(member) for member in self._registry.members]
-        return json_response({"workers": workers, "total": len(workers)})
+        return json_response(info)
 
     def _card(self, pool: Pool) -> dict[str, Any]:
         return {
-            "id": pool.model.name,
+            "id": pool.name,
             "object": "model",
             "created": self._started,
             "owned_by": "tokenway",
-            "max_model_len": pool.model.context_length,
+            "max_model_len": _context_length(pool),
         }
 
 
-def describe_member(member: Member) -> dict[str, Any]:
-    worker = member.worker
-    return {
-        "id": worker.id,
-        "url": worker.url,
-        "worker_type": worker.role,
-        "is_healthy": worker.healthy,
-        "load": worker.load,
-        "model_id": member.description and member.description.model_name,
-        "weight_version": worker.profile.weight_version,
-        "bootstrap_port": worker.profile.bootstrap_port,
-        "problem": member.problem,
-    }
+def _context_length(pool: Pool) -> int | None:
+    if pool.model is not None:
+        return pool.model.context_length
+    return max(
+        filter(None, (worker.profile.context_length for worker in pool.workers)), default=None
+    )

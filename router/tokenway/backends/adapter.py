@@ -1,10 +1,9 @@
-"""What the fleet needs from an engine protocol, beside the pipeline's `Backend`."""
+"""What the fleet needs from an engine protocol, beside what the pipeline needs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from tokenway_pipeline.engine import Backend
 from tokenway_pipeline.fleet import Profile, Role
 
 
@@ -22,11 +21,22 @@ class Description:
     profile: Profile
 
 
-class Adapter(Backend, Protocol):
+class Adapter(Protocol):
     """Each call raises `WorkerError` when it fails."""
 
-    async def describe(self) -> Description: ...
+    async def describe(self, known: Description | None) -> Description:
+        """`known` is what the same process said before, so what cannot change need not be asked."""
 
     async def check_health(self, timeout: float) -> None: ...
+
+    async def flush_cache(self) -> None: ...
+
+    async def loads(self) -> list[dict[str, Any]]:
+        """For each data-parallel rank, under the engine's own names."""
+
+    async def metrics(self) -> str:
+        """In Prometheus's text format."""
+
+    async def abort_all(self) -> None: ...
 
     async def close(self) -> None: ...

@@ -1,17 +1,46 @@
 """A registered worker."""
 
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field, replace
 
 from tokenway.backends.adapter import Adapter, Description
-from tokenway_pipeline.fleet import Worker
+from tokenway.backends.address import Address
+from tokenway.fleet.model_files import ModelFiles
+from tokenway_pipeline.features import SINGLE_WORKER_FEATURES
+from tokenway_pipeline.fleet import Role, Worker
 
 
 @dataclass(slots=True, eq=False)
 class Member:
-    """The router's side of a worker. The pipeline sees only `worker`."""
+    """The router's side of an engine process. The pipeline sees only `targets`."""
 
-    worker: Worker
+    address: Address
     adapter: Adapter
+    worker: Worker
     given_bootstrap_port: int | None
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    # What selection chooses among: `worker` itself, or with --dp-aware each of its ranks.
+    targets: list[Worker] = field(default_factory=list)
     description: Description | None = None
-    problem: str | None = "not reached yet"  # why it is not routable
+    files: ModelFiles | None = None
+    pool_name: str | None = None
+    unreachable: bool = False  # whether its last probe found nobody listening
+    problem: str | None = "not reached yet"  # why the probes do not let it in
+
+    @property
+    def load(self) -> int:
+        return sum(target.load for target in self.targets)
+
+    def adopt(self, description: Description, *, dp_aware: bool) -> None:
+        worker, profile = self.worker, description.profile
+        port = self.given_bootstrap_port or profile.bootstrap_port
+        profile = replace(profile, bootstrap_port=port if worker.role is Role.PREFILL else None)
+        if worker.role is not Role.REGULAR:
+            profile = replace(profile, features=profile.features - SINGLE_WORKER_FEATURES)
+        ranks = profile.dp_size if dp_aware else 1
+        if len(self.targets) != ranks:
+            each_rank = [replace(worker, dp_rank=rank, load=0) for rank in range(ranks)]
+            self.targets = each_rank if ranks > 1 else [worker]
+        for target in (worker, *self.targets):
+            target.profile = profile
+        self.description = description

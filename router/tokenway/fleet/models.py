@@ -11,15 +11,15 @@ from tokenway_pipeline.model import Model
 _PLACEHOLDER_VOCAB_SIZE = 128_256
 
 
-def settle_model(descriptions: Sequence[Description], files: ModelFiles) -> Model:
+def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -> Model:
     """The limits are those of the roomiest worker. Selection passes over the others."""
-    first = descriptions[0]
-    profiles = [description.profile for description in descriptions]
+    first, files = workers[0]
+    profiles = [description.profile for description, _ in workers]
     fallback = files.config.get("max_position_embeddings") or MAX_INT32
     context = max(profile.context_length or fallback for profile in profiles)
     longest = max(profile.max_prompt_length or context for profile in profiles)
     return Model(
-        name=first.model_name,
+        name=name,
         tokenizer=files.tokenizer,
         chat_template=files.chat_template,
         vocab_size=_vocab_size(first.vocab_size, files),

@@ -2,58 +2,113 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from contextlib import suppress
+from time import perf_counter
+from typing import Protocol
 
+from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.model_files import ModelFileError
 
 logger = logging.getLogger(__name__)
 
-_CHECK_INTERVAL_SECONDS = 5.0
-_CHECK_TIMEOUT_SECONDS = 30.0
-_FAILURES_TO_EJECT = 3
+# Between the probes of a worker that is in doubt.
+_SOON_SECONDS = 0.1
 
 
-async def monitor(member: Member, admit: Callable[[Member], Awaitable[None]]) -> None:
-    while True:
-        await _until_admitted(member, admit)
-        await _until_unhealthy(member)
+class Describe(Protocol):
+    def __call__(self, member: Member, *, anew: bool) -> Awaitable[None]: ...
 
 
-async def _until_admitted(member: Member, admit: Callable[[Member], Awaitable[None]]) -> None:
-    pause = 0.05
-    while True:
+class Monitor:
+    def __init__(self, member: Member, describe: Describe, config: RouterConfig) -> None:
+        self._member = member
+        self._health = member.worker.health
+        self._describe = describe
+        self._config = config
+        self._was_slow = False
+        self._unbroken = False  # whether it has surely been one process since it was described
+
+    async def run(self) -> None:
+        await self._until_alive(successes_needed=1)
+        while True:
+            await self._until_dead()
+            await self._until_alive(self._config.health_success_threshold)
+
+    async def _until_alive(self, successes_needed: int) -> None:
+        pause, successes = 0.03, 0
+        while True:
+            problem = await self._probe()
+            successes = 0 if problem else successes + 1
+            if not problem and successes >= successes_needed:
+                break
+            if problem:
+                self._note(problem, logging.INFO)
+            await asyncio.sleep(pause if problem else _SOON_SECONDS)
+            pause = min(pause * 1.5, self._config.worker_startup_check_interval)
+        self._member.problem = None
+        self._health.set_probe_verdict(True)
+        logger.info(
+            "%s is ready, as a %s worker", self._member.worker.url, self._member.worker.role
+        )
+
+    async def _until_dead(self) -> None:
+        config, failures = self._config, 0
+        while True:
+            await self._wait_for_next_probe(failures)
+            began = perf_counter()
+            problem = await self._probe()
+            # A worker that is sending tokens is alive, however slow its probe.
+            is_busy = self._was_slow and self._health.heard > began
+            failures = failures + 1 if problem and not is_busy else 0
+            if problem and failures >= config.health_failure_threshold:
+                if config.disable_health_check:
+                    continue
+                self._health.set_probe_verdict(False)
+                self._note(problem, logging.WARNING)
+                return
+
+    async def _wait_for_next_probe(self, failures: int) -> None:
+        """A failed request brings the next probe forward."""
+        config = self._config
+        interval = config.health_check_interval_secs
+        if failures and self._health.failures:
+            interval = min(interval, _SOON_SECONDS * 2 ** min(failures - 1, 4))
+        await asyncio.sleep(min(interval, _SOON_SECONDS))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(0, interval - _SOON_SECONDS)):
+                await self._health.suspected.wait()
+        if self._health.suspected.is_set():
+            self._health.suspected.clear()
+            self._unbroken = False
+
+    async def _probe(self) -> str | None:
+        """What is wrong, if anything. Each probe also reads the weight version again."""
+        config, member = self._config, self._member
+        self._was_slow = False
         try:
-            await admit(member)
-            await member.adapter.check_health(_CHECK_TIMEOUT_SECONDS)
+            if not config.disable_health_check:
+                await member.adapter.check_health(config.health_check_timeout_secs)
+            await self._describe(member, anew=not self._unbroken)
         except WorkerError as error:
-            _note_problem(member, error.message, logging.INFO)
+            problem = error.message
+            self._was_slow = error.status == 504
+            member.unreachable = "connect" in problem.lower()
         except ModelFileError as error:
-            _note_problem(member, f"no tokenizer (set --tokenizer-path): {error}", logging.ERROR)
+            problem = f"its tokenizer cannot be loaded; give --tokenizer-path: {error}"
+        except Exception as error:  # Whatever a worker answers, the watch must go on.
+            problem = f"its description cannot be used: {error!r}"
         else:
-            member.worker.healthy, member.problem = True, None
-            logger.info("%s is ready, as a %s worker", member.worker.url, member.worker.role)
-            return
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.5, 1.0)
+            self._unbroken, member.unreachable = True, False
+            return None
+        self._unbroken = False
+        return problem
 
-
-async def _until_unhealthy(member: Member) -> None:
-    failures = 0
-    while member.worker.healthy:
-        await asyncio.sleep(1.0 if failures else _CHECK_INTERVAL_SECONDS)
-        try:
-            await member.adapter.check_health(_CHECK_TIMEOUT_SECONDS)
-            failures = 0
-        except WorkerError as error:
-            failures += 1
-            if failures == _FAILURES_TO_EJECT:
-                member.worker.healthy = False
-                _note_problem(member, error.message, logging.WARNING)
-
-
-def _note_problem(member: Member, problem: str, level: int) -> None:
-    if problem != member.problem:
-        logger.log(level, "%s is not routable: %s", member.worker.url, problem)
-    member.problem = problem
+    def _note(self, problem: str, level: int) -> None:
+        member = self._member
+        if problem != member.problem:
+            level = logging.ERROR if problem.startswith("its ") else level
+            logger.log(level, "%s is not routable: %s", member.worker.url, problem)
+        member.problem = problem

@@ -2,21 +2,20 @@
 
 import asyncio
 import logging
-import uuid
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Self
 
-from tokenway.backends.sglang_grpc.adapter import SglangGrpcAdapter
-from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.adapter import Description
+from tokenway.backends.address import Address
+from tokenway.backends.connect import connect
 from tokenway.config import RouterConfig
-from tokenway.fleet.address import Address
 from tokenway.fleet.member import Member
 from tokenway.fleet.model_files import ModelFileCache
 from tokenway.fleet.models import settle_model
-from tokenway.fleet.monitor import monitor
+from tokenway.fleet.monitor import Monitor
 from tokenway.options import ConfigError
 from tokenway_pipeline.fleet import Pool, Role, Worker
+from tokenway_pipeline.health import Health
 from tokenway_pipeline.selection.filters import can_serve
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,8 @@ class Registry:
         self._config = config
         self._files = ModelFileCache(config)
         self._members: dict[Address, Member] = {}
-        self._monitors: dict[Member, asyncio.Task[None]] = {}
+        self._tasks: dict[Member, asyncio.Task[None]] = {}  # a monitor, or a removed one's drain
+        self._known_pools: dict[str, Pool] = {}  # Running requests hold on to an emptied one.
         # Replaced, never changed in place: long prompts are prepared on another thread.
         self.pools: Mapping[str, Pool] = {}
 
@@ -48,10 +48,11 @@ class Registry:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._monitors.values():
+        tasks = dict(self._tasks)
+        for task in tasks.values():
             task.cancel()
-        await asyncio.gather(*self._monitors.values(), return_exceptions=True)
-        await asyncio.gather(*(member.adapter.close() for member in self.members))
+        await asyncio.gather(*tasks.values(), return_exceptions=True)
+        await asyncio.gather(*(member.adapter.close() for member in tasks))
 
     @property
     def members(self) -> list[Member]:
@@ -63,36 +64,81 @@ class Registry:
             for pool in self.pools.values()
         )
 
-    def add(self, url: str, role: Role, bootstrap_port: int | None) -> Member:
+    def find(self, id_or_url: str) -> Member | None:
+        try:
+            return self._members.get(Address.parse(id_or_url))
+        except ValueError:
+            return next((member for member in self.members if member.id == id_or_url), None)
+
+    def add(
+        self, url: str, role: Role, bootstrap_port: int | None, api_key: str | None = None
+    ) -> Member:
+        """It becomes routable once it has answered."""
         address = Address.parse(url)
         if known := self._members.get(address):
             if known.worker.role is not role:
                 raise ValueError(f"{url} is already a {known.worker.role} worker")
+            known.given_bootstrap_port = bootstrap_port or known.given_bootstrap_port
             return known
-        endpoint = Endpoint(address.host, address.port)
-        adapter = SglangGrpcAdapter(endpoint, self._config.grpc_transport)
-        worker = Worker(str(uuid.uuid4()), url, address.host, role, adapter)
-        member = self._members[address] = Member(worker, adapter, bootstrap_port)
-        self._monitors[member] = asyncio.create_task(monitor(member, self._admit))
+        adapter = connect(address, api_key, self._config)
+        health = Health(self._config.breaker_settings())
+        worker = Worker(url, address.host, role, adapter, address.is_http, health)
+        member = self._members[address] = Member(address, adapter, worker, bootstrap_port)
+        self._tasks[member] = asyncio.create_task(
+            Monitor(member, self.describe, self._config).run()
+        )
         return member
 
-    async def _admit(self, member: Member) -> None:
-        """Read the worker's description anew, and put it in its model's pool."""
-        description = await member.adapter.describe()
-        files = await self._files.get(description.tokenizer_path)
-        worker, name = member.worker, description.model_name
-        if description.role not in (Role.REGULAR, worker.role):
+    def remove(self, member: Member) -> None:
+        """It gets no more requests, and those that it has may finish."""
+        if self._members.get(member.address) is member:
+            del self._members[member.address]
+            self._tasks[member].cancel()
+            self._tasks[member] = asyncio.create_task(self._close_when_idle(member))
+            self._regroup(member.pool_name)
+
+    async def describe(self, member: Member, *, anew: bool = False) -> None:
+        """Read its description again. Unless `anew`, it is taken to be the same process."""
+        known, worker = member.description, member.worker
+        description = await member.adapter.describe(None if anew else known)
+        if anew and not worker.relays:
+            member.files = await self._files.get(description.tokenizer_path)
+        if description.role not in (Role.REGULAR, worker.role) and description != known:
             logger.warning("%s runs as %s, not as %s", worker.url, description.role, worker.role)
-        port = member.given_bootstrap_port or description.profile.bootstrap_port
-        worker.profile = replace(
-            description.profile, bootstrap_port=port if worker.role is Role.PREFILL else None
-        )
-        member.description = description
-        for pool in self.pools.values():
-            pool.workers = [other for other in pool.workers if other is not worker]
-        peers = [m.description for m in self.members if m.description and m is not member]
-        model = settle_model([description, *(d for d in peers if d.model_name == name)], files)
-        pool = self.pools.get(name) or Pool(model)
-        pool.model = model
-        pool.workers = [m.worker for m in self.members if m is member or m.worker in pool.workers]
-        self.pools = {n: p for n, p in {**self.pools, name: pool}.items() if p.workers}
+        member.adopt(description, dp_aware=self._config.dp_aware)
+        # A weight update from disk renames the model, and must not split the pool.
+        earlier_pool = member.pool_name
+        if earlier_pool is None or not worker.health.answers_probes:
+            member.pool_name = self._pool_name(description)
+        if anew or description != known:
+            for name in {earlier_pool, member.pool_name}:
+                self._regroup(name)
+
+    def _pool_name(self, description: Description) -> str:
+        """A worker that gives no name of its own joins those with its files, or the only pool."""
+        name, path = description.model_name, description.model_path
+        for member in self.members:
+            if (other := member.description) and member.pool_name:
+                same_files = path == other.model_path and path in (name, other.model_name)
+                if name == other.model_name or (path and same_files):
+                    return member.pool_name
+        if not name and len(self.pools) == 1:
+            return next(iter(self.pools))
+        return name or "default"
+
+    def _regroup(self, name: str | None) -> None:
+        if name is None:
+            return
+        members = [member for member in self.members if member.pool_name == name]
+        pool = self._known_pools.setdefault(name, Pool(name))
+        described = [(m.description, m.files) for m in members if m.description and m.files]
+        pool.model = settle_model(name, described) if described else None
+        pool.relays = any(member.worker.relays for member in members)
+        pool.workers = [target for member in members for target in member.targets]
+        self.pools = {name: pool for name, pool in self._known_pools.items() if pool.workers}
+
+    async def _close_when_idle(self, member: Member) -> None:
+        while member.load:
+            await asyncio.sleep(0.2)
+        await member.adapter.close()
+        del self._tasks[member]

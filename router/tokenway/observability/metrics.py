@@ -43,6 +43,12 @@ class Metrics:
             ["output"],
             registry=registry,
         )
+        self.retries = Counter(
+            "tokenway_retries",
+            "Moves to another worker: a resume goes on from the tokens so far, a restart does not.",
+            ["kind"],
+            registry=registry,
+        )
         self.first_token = Histogram(
             "tokenway_time_to_first_token_seconds",
             "From a request's arrival to its first token from a worker.",
@@ -95,6 +101,9 @@ class RouteObserver:
         for counter, count in zip(self._tokens, (prompt, cached, completion), strict=True):
             counter.inc(count)
 
+    def retried(self, *, resumed: bool) -> None:
+        self._metrics.retries.labels("resume" if resumed else "restart").inc()
+
     def mismatch(self, output: str) -> None:
         self._metrics.mismatches.labels(output).inc()
 
@@ -112,6 +121,6 @@ class _FleetCollector(Collector):
         for member in self._fleet.members:
             worker = member.worker
             healthy.add_metric([worker.url, worker.role], worker.healthy)
-            load.add_metric([worker.url, worker.role], worker.load)
+            load.add_metric([worker.url, worker.role], member.load)
         yield healthy
         yield load

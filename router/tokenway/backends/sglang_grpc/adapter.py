@@ -1,17 +1,20 @@
 """A worker that speaks `SglangScheduler`."""
 
-import asyncio
-import logging
+from functools import partial
 from typing import Any, TypeVar
 
+from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError, Message
 from grpc.aio import AioRpcError
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
+from tokenway.backends.background import BackgroundCalls
 from tokenway.backends.grpc_errors import worker_error
 from tokenway.backends.sglang_grpc.call import SERVICE, GenerateCall
+from tokenway.backends.sglang_grpc.extension import read_announcement
 from tokenway.backends.transports.choices import TRANSPORTS
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.grpcio import GrpcioTransport
@@ -20,24 +23,26 @@ from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile
 
-logger = logging.getLogger(__name__)
-
 Reply = TypeVar("Reply", bound=Message)
 _CONTROL_SECONDS = 10.0
+_TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS})
 
 
 class SglangGrpcAdapter:
     def __init__(self, endpoint: Endpoint, transport: str) -> None:
         self._streams = TRANSPORTS[transport](endpoint)
         self._control = GrpcioTransport(endpoint)
-        self._aborts: set[asyncio.Task[None]] = set()
+        self._aborts = BackgroundCalls()
+        self._is_extended = False
 
     def generate(self, request: EngineRequest, listener: EngineListener) -> EngineCall:
-        return GenerateCall(request, listener, self._streams, self._send_abort)
+        return GenerateCall(request, listener, self._streams, self._send_abort, self._is_extended)
 
-    async def describe(self) -> Description:
+    async def describe(self, known: Description | None) -> Description:
         info = await self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
         args = await self._server_args()
+        announced = read_announcement(info.SerializeToString())
+        self._is_extended = announced is not None
         max_prompt = settings.positive(info.max_req_input_len)
         has_tokenizer = not args.get("skip_tokenizer_init")
         return Description(
@@ -49,7 +54,8 @@ class SglangGrpcAdapter:
             sampling_defaults=settings.sampling_defaults(info.default_sampling_params_json),
             role=settings.role(args),
             profile=Profile(
-                features=frozenset([Feature.CONSTRAINT, Feature.MIN_TOKENS] * has_tokenizer),
+                features=(announced or frozenset())
+                | (_TOKENIZER_FEATURES if has_tokenizer else frozenset()),
                 weight_version=info.weight_version or "default",
                 eos_ids=frozenset(info.eos_token_ids),
                 context_length=settings.context_length(
@@ -57,6 +63,7 @@ class SglangGrpcAdapter:
                 ),
                 max_prompt_length=max_prompt,
                 bootstrap_port=settings.positive(args.get("disaggregation_bootstrap_port")),
+                dp_size=settings.positive(args.get("dp_size")) or 1,
             ),
         )
 
@@ -66,9 +73,35 @@ class SglangGrpcAdapter:
         if not answer.healthy:
             raise WorkerError(503, f"the worker says that it is unhealthy: {answer.message}")
 
+    async def flush_cache(self) -> None:
+        request = common_pb2.FlushCacheRequest()
+        answer = await self._call("FlushCache", request, common_pb2.FlushCacheResponse)
+        if not answer.success:
+            raise WorkerError(409, answer.message or "the worker did not flush its cache")
+
+    async def loads(self) -> list[dict[str, Any]]:
+        answer = await self._call("GetLoads", pb.GetLoadsRequest(), pb.GetLoadsResponse)
+        as_dict = partial(
+            MessageToDict,
+            preserving_proto_field_name=True,
+            always_print_fields_with_no_presence=True,
+        )
+        return [as_dict(load) for load in answer.loads]
+
+    async def metrics(self) -> str:
+        """The protocol has no metrics call, so these are its load figures."""
+        return "".join(
+            f'sglang:{name}{{dp_rank="{load["dp_rank"]}"}} {value}\n'
+            for load in await self.loads()
+            for name, value in load.items()
+            if name != "dp_rank" and isinstance(value, int | float)
+        )
+
+    async def abort_all(self) -> None:
+        """The protocol has no such call. Each request has been aborted by its own id."""
+
     async def close(self) -> None:
-        if self._aborts:
-            await asyncio.wait(self._aborts, timeout=1)
+        await self._aborts.finish()
         await self._streams.close()
         await self._control.close()
 
@@ -89,15 +122,8 @@ class SglangGrpcAdapter:
         }
 
     def _send_abort(self, request_id: str) -> None:
-        task = asyncio.create_task(self._abort(request_id))
-        self._aborts.add(task)
-        task.add_done_callback(self._aborts.discard)
-
-    async def _abort(self, request_id: str) -> None:
-        try:
-            await self._call("Abort", pb.AbortRequest(request_id=request_id), pb.AbortResponse)
-        except WorkerError as error:
-            logger.debug("could not abort %s: %s", request_id, error)
+        request = pb.AbortRequest(request_id=request_id)
+        self._aborts.start(self._call("Abort", request, pb.AbortResponse))
 
     async def _call(
         self, method: str, request: Message, reply: type[Reply], timeout: float = _CONTROL_SECONDS

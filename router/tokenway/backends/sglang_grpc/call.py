@@ -7,6 +7,7 @@ from grpc import StatusCode
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.sglang_grpc.extension import read_masks, read_outputs, with_rows
 from tokenway.backends.sglang_grpc.outputs import (
     read_finish,
     read_input_logprobs,
@@ -14,17 +15,21 @@ from tokenway.backends.sglang_grpc.outputs import (
 )
 from tokenway.backends.sglang_grpc.requests import encode_request
 from tokenway.backends.transports.interface import Transport
+from tokenway.protos.worker_extension_pb2 import Outputs
 from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish
 from tokenway_pipeline.errors import WorkerError
 
 SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
 _GENERATE = SERVICE + "Generate"
+# How the Python servicer ends a request that someone aborted before it ran.
+_ABORTED_IN_THE_QUEUE = "Request aborted"
 _parse = pb.GenerateResponse.FromString
 
 
 class GenerateCall:
     __slots__ = (
         "_id",
+        "_is_extended",
         "_listener",
         "_open",
         "_received",
@@ -32,6 +37,7 @@ class GenerateCall:
         "_send_abort",
         "_stream",
         "_wants_logprobs",
+        "_wants_masks",
     )
 
     def __init__(
@@ -40,11 +46,14 @@ class GenerateCall:
         listener: EngineListener,
         transport: Transport,
         send_abort: Callable[[str], None],
+        is_extended: bool,
     ) -> None:
         self._id = request.id
         self._listener = listener
         self._send_abort = send_abort
         self._wants_logprobs = request.logprobs is not None
+        self._wants_masks = request.extras is not None and request.extras.sampling_mask is not None
+        self._is_extended = is_extended
         self._received = 0
         self._rows_received = 0
         self._open = True
@@ -72,14 +81,17 @@ class GenerateCall:
             return
         try:
             response = _parse(message)
+            is_chunk = response.HasField("chunk")
+            has_more = self._wants_masks or not (is_chunk and self._received)
+            more = read_outputs(message) if self._is_extended and has_more else None
         except DecodeError:
             self.cancel()
             self._listener.on_error(WorkerError(502, "the worker sent a malformed message"))
             return
-        if response.HasField("chunk"):
-            self._on_chunk(response.chunk)
+        if is_chunk:
+            self._on_chunk(response.chunk, more)
         elif response.HasField("complete"):
-            self._on_complete(response.complete)
+            self._on_complete(response.complete, more)
 
     def on_close(self, code: StatusCode, details: str) -> None:
         if not self._open:
@@ -87,24 +99,27 @@ class GenerateCall:
         self._open = False
         if code is StatusCode.OK:
             self._listener.on_error(WorkerError(502, "the worker's stream ended unfinished"))
+        elif code is StatusCode.INTERNAL and details == _ABORTED_IN_THE_QUEUE:
+            self._listener.on_finish(Finish("abort"))
         else:
             self._listener.on_error(worker_error(code, details))
 
-    def _on_chunk(self, chunk: pb.GenerateStreamChunk) -> None:
+    def _on_chunk(self, chunk: pb.GenerateStreamChunk, more: Outputs | None) -> None:
         if not self._received or (self._wants_logprobs and chunk.HasField("input_logprobs")):
-            self._report_prompt(chunk)
+            self._report_prompt(chunk, more)
         logprobs = None
-        if self._wants_logprobs:
+        if self._wants_logprobs or self._wants_masks:
             logprobs = read_output_logprobs(chunk.output_logprobs)
+            logprobs.masks = read_masks(more) if more else []
             self._rows_received += len(logprobs.selected)
         ids = chunk.token_ids[:]
         self._received += len(ids)
         self._listener.on_tokens(ids, logprobs)
 
-    def _on_complete(self, complete: pb.GenerateComplete) -> None:
+    def _on_complete(self, complete: pb.GenerateComplete, more: Outputs | None) -> None:
         # Before the listener hears of it, so that nothing aborts a request that has ended.
         self._open = False
-        self._report_prompt(complete)
+        self._report_prompt(complete, more)
         # It repeats the last chunk, or all of them. Only in the second case can it hold more.
         count = len(complete.output_ids)
         is_whole = count == complete.completion_tokens or not self._received
@@ -116,10 +131,14 @@ class GenerateCall:
             )
         finish = read_finish(complete)
         if isinstance(finish, Finish):
-            self._listener.on_finish(finish)
+            self._listener.on_finish(with_rows(finish, more) if more else finish)
         else:
             self._listener.on_error(finish)
 
-    def _report_prompt(self, message: pb.GenerateStreamChunk | pb.GenerateComplete) -> None:
+    def _report_prompt(
+        self, message: pb.GenerateStreamChunk | pb.GenerateComplete, more: Outputs | None
+    ) -> None:
         logprobs = read_input_logprobs(message.input_logprobs) if self._wants_logprobs else None
-        self._listener.on_prompt(message.cached_tokens, logprobs)
+        self._listener.on_prompt(
+            message.cached_tokens, logprobs, more.weight_version if more else None
+        )

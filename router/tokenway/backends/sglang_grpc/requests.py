@@ -2,6 +2,7 @@
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from tokenway.backends.sglang_grpc.extension import encode_options
 from tokenway_pipeline.engine import EngineRequest
 
 
@@ -13,9 +14,9 @@ def encode_request(request: EngineRequest) -> bytes:
         log_metrics=True,
         # At 0, which is what unset means here, the engine would bypass its prefix cache.
         logprob_start_len=-1,
+        data_parallel_rank=request.dp_rank,
         require_reasoning=sampling.require_reasoning,
         # Every number is written out, since an unset one reads as zero and not as its default.
-        # The stop strings stay in the router: a worker without a tokenizer refuses them.
         sampling_params=pb.SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -32,6 +33,7 @@ def encode_request(request: EngineRequest) -> bytes:
             stream_interval=request.stream_interval,
             skip_special_tokens=True,
             spaces_between_special_tokens=True,
+            stop=request.stop_strings,
             n=1,
         ),
     )
@@ -52,4 +54,4 @@ def encode_request(request: EngineRequest) -> bytes:
         message.disaggregated_params.bootstrap_port = bootstrap.port
         message.disaggregated_params.bootstrap_room = bootstrap.room
     encoded: bytes = message.SerializeToString()
-    return encoded
+    return encoded + encode_options(request)

@@ -1,0 +1,23 @@
+"""Stage 4: run a call's legs at once, and push their output into the job's sink."""
+
+from tokenway_pipeline.building import Call
+from tokenway_pipeline.dispatch.attempt import Attempt
+from tokenway_pipeline.dispatch.legs import start_leg
+from tokenway_pipeline.processing.sink import Sink
+from tokenway_pipeline.settings import TimeLimits
+from tokenway_pipeline.traffic import Ticket
+
+
+async def dispatch(call: Call, into: Sink, ticket: Ticket, limits: TimeLimits) -> None:
+    """Returns when the job's output is complete. However it ends, no leg is left running."""
+    attempt = Attempt(call, into, limits)
+    ticket.listeners.append(attempt.abort)
+    try:
+        for leg in call.legs:
+            attempt.open.append(start_leg(leg, attempt))
+        into.begin(call, attempt.open[-1].call)
+        await attempt.outcome
+    finally:
+        ticket.listeners.remove(attempt.abort)
+        attempt.close()
+    into.finish(aborted=attempt.aborted)

@@ -1,0 +1,141 @@
+"""Listens to one engine request, and tells the sink and the attempt what it hears."""
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import cast
+
+from tokenway_pipeline.building import Leg
+from tokenway_pipeline.dispatch.attempt import Attempt
+from tokenway_pipeline.engine import Backend, EngineCall, EngineRequest, Finish, Logprobs
+from tokenway_pipeline.engine_http import RelayBackend, RelayRequest
+from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.processing.relay.sink import RelaySink
+from tokenway_pipeline.processing.sample_sink import SampleSink
+
+
+class RunningLeg:
+    __slots__ = ("_attempt", "_health", "_is_trial", "call", "role", "told_to_stop", "worker")
+    call: EngineCall
+
+    def __init__(self, worker: Worker, attempt: Attempt) -> None:
+        self.worker = worker
+        self.role = worker.role
+        self.told_to_stop = False
+        self._attempt = attempt
+        self._health = worker.health
+        self._is_trial = worker.health.begin_request()
+
+    def on_error(self, error: WorkerError) -> None:
+        if self in self._attempt.open:
+            self._attempt.failed(self, error)
+
+    def blame(self, error: WorkerError) -> None:
+        error.workers.append(self.worker)
+        if error.status >= 500:
+            self._health.failed(trial=self._is_trial)
+        else:  # It answered, so it is well.
+            self._pass_trial()
+
+    def _note_output(self) -> float:
+        now = self._attempt.heard = self._health.heard = perf_counter()
+        if self._is_trial:
+            self._pass_trial()
+        return now
+
+    def _pass_trial(self) -> None:
+        if self._is_trial:
+            self._is_trial = False
+            self._health.passed_trial()
+
+
+class _SampleLeg(RunningLeg):
+    __slots__ = ("_request", "_sink")
+
+    def __init__(self, worker: Worker, request: EngineRequest, attempt: Attempt) -> None:
+        super().__init__(worker, attempt)
+        self._request = request
+        self._sink = cast(SampleSink, attempt.sink)
+        self.call = cast(Backend, worker.backend).generate(request, self)
+
+    def on_prompt(
+        self, cached_tokens: int, logprobs: Logprobs | None, weight_version: str | None
+    ) -> None:
+        # A decode worker never ran the prompt, so whatever it says about its logprobs is void.
+        self._sink.prompt(cached_tokens, None if self.role is Role.DECODE else logprobs)
+        if weight_version and self.role is not Role.PREFILL:
+            try:
+                self._sink.made_by(weight_version)
+            except WorkerError as error:
+                error.workers.append(self.worker)
+                self._attempt.crashed(error)
+
+    def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
+        began = self._note_output()
+        # Decode's output starts with the same token as prefill's.
+        if self.role is Role.PREFILL or not self._attempt.open:
+            return
+        sink = self._sink
+        self._attempt.has_output = True
+        try:
+            sink.tokens(ids, logprobs)
+        except Exception as error:  # Ours to report, not the transport's.
+            self._attempt.crashed(error)
+            return
+        sink.seconds += perf_counter() - began
+        if sink.stop is not None and ids:
+            self._attempt.stopped(self, engine_stops_too=self._engine_stops_at(sink.stop))
+
+    def on_finish(self, finish: Finish) -> None:
+        if self in self._attempt.open:
+            self._note_output()
+            self._sink.leg_finished(self.role, finish)
+            self._attempt.finished(self, aborted=finish.reason == "abort" and not self.told_to_stop)
+
+    def _engine_stops_at(self, stop: Finish) -> bool:
+        """If the engine is ending the request anyway, it is spared an abort."""
+        request = self._request
+        if stop.matched in request.stop_strings:
+            return True
+        return not request.sampling.ignore_eos and (
+            stop.matched in self.worker.profile.eos_ids
+            or stop.matched in request.sampling.stop_token_ids
+        )
+
+
+class _RelayLeg(RunningLeg):
+    __slots__ = ("_sink",)
+
+    def __init__(self, worker: Worker, request: RelayRequest, attempt: Attempt) -> None:
+        super().__init__(worker, attempt)
+        self._sink = cast(RelaySink, attempt.sink)
+        self.call = cast(RelayBackend, worker.backend).relay(request, self)
+
+    def on_head(self, status: int, headers: Mapping[str, str], is_stream: bool) -> None:
+        self._sink.head(self.role, status, headers, is_stream)
+
+    def on_data(self, data: bytes) -> None:
+        began = self._note_output()
+        if self.role is not Role.PREFILL:
+            self._attempt.has_output = True
+        try:
+            self._sink.data(self.role, data)
+        except Exception as error:
+            self._attempt.crashed(error)
+        self._sink.seconds += perf_counter() - began
+
+    def on_end(self) -> None:
+        try:
+            aborted = self._sink.leg_finished(self.role)
+        except WorkerError as error:
+            self.on_error(error)
+        except Exception as error:
+            self._attempt.crashed(error)
+        else:
+            self._attempt.finished(self, aborted=aborted)
+
+
+def start_leg(leg: Leg, attempt: Attempt) -> RunningLeg:
+    if isinstance(leg.request, EngineRequest):
+        return _SampleLeg(leg.worker, leg.request, attempt)
+    return _RelayLeg(leg.worker, leg.request, attempt)

@@ -1,0 +1,1 @@
+"""Passes on the reply of a worker that writes it itself."""

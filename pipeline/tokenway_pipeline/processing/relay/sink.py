@@ -1,0 +1,149 @@
+"""Takes an HTTP worker's bytes to the client: events as they come, a whole reply at its end."""
+
+from collections.abc import Mapping
+
+from tokenway_pipeline.building import Call
+from tokenway_pipeline.engine import EngineCall
+from tokenway_pipeline.errors import TokenwayError, WorkerError
+from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.preparation.prepared import Relay
+from tokenway_pipeline.processing.relay.aborted import aborted_reply
+from tokenway_pipeline.processing.relay.checks import Sightings, token_counts
+from tokenway_pipeline.processing.relay.editor import Editor
+from tokenway_pipeline.processing.relay.pieces import EventCutter, PieceCutter
+from tokenway_pipeline.processing.reply import Reply
+from tokenway_pipeline.processing.sink import Sink
+
+_DONE = b"data: [DONE]"
+
+
+class RelaySink(Sink):
+    _editor: Editor
+
+    def __init__(self, relay: Relay, reply: Reply) -> None:
+        super().__init__(reply)
+        reply.leave_to_the_worker()
+        self.is_opaque = not reply.is_stream
+        self._relay = relay
+        self._sightings = Sightings(relay, stream=reply.is_stream)
+        self._cutter: EventCutter | PieceCutter = PieceCutter()
+        self._head: tuple[int, Mapping[str, str]] = (200, {})
+        self._streams = self._prefill_streams = False
+        self._pieces: list[bytes] = []  # the whole reply, or events that wait for prefill
+        self._prefill: list[bytes] = []
+        self._owes_prefill = False
+        self._latest = (b"", b"")  # the last two writes, where the token counts are
+        self._is_complete = False
+
+    def begin(self, call: Call, source: EngineCall) -> None:
+        super().begin(call, source)
+        self._editor = Editor(self._relay, self.reply, call.engine_ids, pair=len(call.legs) > 1)
+        self._owes_prefill = self._editor.merges
+
+    def head(self, role: Role, status: int, headers: Mapping[str, str], is_stream: bool) -> None:
+        if role is Role.PREFILL:
+            self._prefill_streams = is_stream
+            return
+        self._head, self._streams = (status, headers), is_stream
+        if is_stream:
+            self._cutter = EventCutter()
+
+    def data(self, role: Role, data: bytes) -> None:
+        if role is Role.PREFILL:
+            self._prefill.append(data)
+        elif piece := self._cutter.feed(data):
+            self._take(piece)
+
+    def leg_finished(self, role: Role) -> bool:
+        """Whether the leg was aborted, where the other must hear of that."""
+        if role is Role.PREFILL:
+            cutter = PieceCutter()
+            pieces, self._prefill = [*map(cutter.feed, self._prefill), cutter.flush()], []
+            aborted = self._editor.read_prefill(pieces, stream=self._prefill_streams)
+            self._release_events()
+            return aborted
+        if rest := self._cutter.flush():
+            if self._streams and self._relay.route.generates and rest.strip() != _DONE:
+                raise WorkerError(502, "the worker's stream ended inside an event")
+            self._take(rest)
+        last = self._pieces[-1] if self._pieces else self._latest[1]
+        ends_well = last.rstrip().endswith(b"[DONE]") or b'"error"' in last
+        if self._streams and self._relay.route.generates and not ends_well:
+            raise WorkerError(502, "the worker's stream ended unfinished")
+        self._is_complete = True
+        return False
+
+    def waits_for(self, role: Role) -> bool:
+        return self._owes_prefill if role is Role.PREFILL else not self._is_complete
+
+    def has_everything(self) -> bool:
+        has_ended = self._is_complete or self._latest[1].rstrip().endswith(_DONE)
+        return has_ended and not self._owes_prefill
+
+    def remainder(self) -> None:
+        """The router has no token ids to go on from."""
+
+    def finish(self, *, aborted: bool) -> None:
+        if not self._is_complete and not self.has_everything():
+            return self._finish_unanswered()
+        if self._owes_prefill and not aborted:
+            raise WorkerError(502, "the prefill worker did not finish its reply")
+        self._release_events()
+        if self._streams:
+            counted = next((events for events in self._latest[::-1] if b"_tokens" in events), b"")
+            self.reply.observer.tokens(*token_counts([counted[counted.rfind(b"data: {") :]]))
+            return self._report_missing_outputs()
+        self.reply.note_first_token()
+        self._report_missing_outputs()
+        pieces = self._pieces
+        counted_pieces = [p[p.rfind(b'"usage"') :] for p in pieces if b'"usage"' in p] or pieces
+        self.reply.observer.tokens(*token_counts(counted_pieces))
+        body = self._editor.edit_whole(pieces) if self._editor.parses else iter(pieces)
+        self.reply.client.set_head(*self._head)
+        return self.reply.client.send(body, None if self._editor.merges else sum(map(len, pieces)))
+
+    def _take(self, piece: bytes) -> None:
+        piece = self._editor.restore_ids(piece)
+        if self._streams and not self._owes_prefill:
+            self._pass_on(piece)
+        else:
+            self._pieces.append(piece)
+            if not self._streams:
+                self._sightings.scan(piece)
+
+    def _release_events(self) -> None:
+        self._owes_prefill = False
+        if self._streams:
+            held, self._pieces = self._pieces, []
+            for events in held:
+                self._pass_on(events)
+
+    def _pass_on(self, events: bytes) -> None:
+        if self._editor.parses:
+            events = self._editor.edit_events(events)
+        self._sightings.scan(events)
+        if self.reply.is_strict and events.rstrip().endswith(_DONE):
+            self._report_missing_outputs()  # The error must take the place of this ending.
+        if not self.has_shown:
+            self.reply.note_first_token()
+            self.reply.client.set_head(*self._head)
+        if events:
+            self._latest = (self._latest[1], events)
+            self._show(events)
+
+    def _report_missing_outputs(self) -> None:
+        for key, cause in self._sightings.faults():
+            # The merge of a whole reply, which brings these in, is still to come.
+            if not (self._editor.merges and not self._streams and key.startswith("input_")):
+                self.reply.mismatch(self._relay.id, key, cause)
+
+    def _finish_unanswered(self) -> None:
+        if self.has_shown:
+            raise TokenwayError(
+                504, "the request was aborted, and the worker did not end its reply"
+            )
+        body = aborted_reply(self._relay, stream=self.reply.is_stream)
+        if self.reply.is_stream:
+            self.reply.client.stream(body)
+        else:
+            self.reply.client.send(body)

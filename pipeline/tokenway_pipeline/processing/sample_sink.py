@@ -1,0 +1,152 @@
+"""Takes one sample's engine output through the stop decoder and into its choice."""
+
+from array import array
+from dataclasses import replace
+
+from tokenway_pipeline.building import Call
+from tokenway_pipeline.engine import EngineCall, Finish, Logprobs
+from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.processing.checks import check_tokens
+from tokenway_pipeline.processing.reply import Reply
+from tokenway_pipeline.processing.rows import settle_rows
+from tokenway_pipeline.processing.sink import Sink
+from tokenway_pipeline.processing.stop_decoder import StopDecoder
+
+
+class SampleSink(Sink):
+    __slots__ = (
+        "_checks",
+        "_choice",
+        "_decoder",
+        "_finishes",
+        "_ids",
+        "_owes_prompt",
+        "_resumed_at",
+        "_sample",
+        "_streams",
+        "stop",
+    )
+
+    def __init__(self, sample: Sample, reply: Reply) -> None:
+        super().__init__(reply)
+        self._sample = sample
+        self._choice = reply.new_choice(sample)
+        self._streams = reply.is_stream
+        self._decoder = StopDecoder(sample)
+        self._checks = sample.logprobs is not None or sample.extras is not None
+        self._ids = array("I")  # all that arrived, from every attempt
+        self._resumed_at = 0
+        self._finishes: dict[Role, Finish] = {}
+        # Events wait while the prompt's logprobs are to come, so that the stream opens with them.
+        self._owes_prompt = sample.logprobs is not None and sample.logprobs.prompt_start is not None
+        # The sample's end, when the router has found one. Later tokens are dropped.
+        self.stop: Finish | None = None
+
+    def begin(self, call: Call, source: EngineCall) -> None:
+        super().begin(call, source)
+        self._finishes = {}
+        self._resumed_at = len(self._ids)
+        if self._ids:
+            self._choice.resumed += 1
+        else:
+            self._choice.weight_version = call.legs[-1].worker.profile.weight_version
+
+    def prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:
+        if not self._resumed_at:
+            self._choice.cached_tokens = max(self._choice.cached_tokens, cached_tokens)
+        if logprobs is not None and self._owes_prompt:
+            self._choice.prompt_logprobs = logprobs
+            self._owes_prompt = False
+
+    def made_by(self, weight_version: str) -> None:
+        """The worker's own word outranks what it said when the router last asked."""
+        if self._resumed_at == len(self._ids) > 0 and weight_version != self._choice.weight_version:
+            raise WorkerError(502, f"the worker that took over has weights {weight_version!r}")
+        self._choice.weight_version = weight_version
+
+    def tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
+        if ids and not self._ids:
+            self.reply.note_first_token()
+        self._ids.fromlist(ids)
+        if self.stop is not None:
+            return
+        if self._checks and ids and (fault := check_tokens(self._sample, ids, logprobs)):
+            self.reply.mismatch(self._sample.id, *fault)
+        decoder, choice = self._decoder, self._choice
+        text = decoder.feed(ids)
+        if decoder.stop is not None:
+            self.stop = decoder.stop
+            kept = decoder.count - choice.completion_tokens
+            ids, logprobs = ids[:kept], logprobs and logprobs.first(kept)
+        choice.completion_tokens = decoder.count
+        choice.add(text, ids, logprobs)
+        if self._streams and not self._owes_prompt and (events := choice.events()):
+            self._show(events)
+
+    def leg_finished(self, role: Role, finish: Finish) -> None:
+        self._finishes[role] = finish
+
+    def waits_for(self, role: Role) -> bool:
+        extras = self._sample.extras
+        wants_rows = extras is not None and extras.has_rows
+        return role not in self._finishes and (
+            wants_rows or (self._owes_prompt and role is not Role.DECODE)
+        )
+
+    def has_everything(self) -> bool:
+        extras = self._sample.extras
+        if self._owes_prompt or (extras is not None and extras.has_rows):
+            return False
+        spent = self._decoder.count == self._sample.sampling.max_new_tokens
+        return self.stop is not None or self._reported() is not None or (spent and bool(self._ids))
+
+    def remainder(self) -> Sample | None:
+        sample, sampling, done = self._sample, self._sample.sampling, len(self._ids)
+        if not done or self.stop or self._owes_prompt or not _can_be_continued(sample):
+            return None
+        most = sampling.max_new_tokens
+        return replace(
+            sample,
+            prompt_ids=[*sample.prompt_ids, *self._ids],
+            sampling=replace(
+                sampling,
+                max_new_tokens=None if most is None else most - done,
+                min_new_tokens=max(0, sampling.min_new_tokens - done),
+            ),
+            logprobs=sample.logprobs and replace(sample.logprobs, prompt_start=None),
+            relay=None,
+            weight_version=self._choice.weight_version,
+        )
+
+    def finish(self, *, aborted: bool) -> None:
+        sample, choice, reported = self._sample, self._choice, self._reported()
+        finish = self.stop or reported or Finish("abort" if aborted else "length")
+        if self._owes_prompt and finish.reason != "abort":
+            raise WorkerError(502, "the worker did not return the prompt's logprobs")
+        sent = len(self._ids) - self._resumed_at
+        if reported and reported.completion_tokens not in (None, sent) and self.stop is None:
+            counts = f"the worker counted {reported.completion_tokens} and sent {sent}"
+            self.reply.mismatch(sample.id, "output_ids", counts)
+        if sample.extras is not None and (choice.completion_tokens or finish.reason != "abort"):
+            legs = [self._finishes[role] for role in Role if role in self._finishes]
+            choice.extras, faults = settle_rows(sample, choice.completion_tokens, legs)
+            for fault in faults:
+                self.reply.mismatch(sample.id, *fault)
+        choice.add(self._decoder.flush(), [], None)
+        choice.close(finish)
+        if self._streams:
+            self.reply.client.stream(choice.events())
+
+    def _reported(self) -> Finish | None:
+        return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)
+
+
+def _can_be_continued(sample: Sample) -> bool:
+    """Whether the next token depends on nothing but the tokens so far, and nothing else is lost."""
+    sampling = sample.sampling
+    counts_output = (
+        sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
+    )
+    return not (counts_output or sampling.constraint or sampling.seed is not None or sample.extras)

@@ -1,0 +1,37 @@
+"""What the operator can tune in the pipeline. The router's flags give the values."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TimeLimits:
+    """In seconds. Infinity turns one off."""
+
+    first_token: float
+    between_tokens: float
+    request: float
+
+
+@dataclass(frozen=True, slots=True)
+class RetrySettings:
+    max_attempts: int
+    initial_backoff: float
+    max_backoff: float
+    multiplier: float
+    jitter: float
+
+
+@dataclass(frozen=True, slots=True)
+class BreakerSettings:
+    failures_to_eject: int
+    successes_to_restore: int
+    first_pause: float
+    window: float  # a failure older than this is forgotten
+
+
+@dataclass(frozen=True, slots=True)
+class AdmissionSettings:
+    max_concurrent: int
+    queue_size: int
+    queue_timeout: float
+    per_second: float | None

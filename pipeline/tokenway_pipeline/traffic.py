@@ -1,0 +1,121 @@
+"""The requests in flight, so that a trainer can abort them, or hold back new ones."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Self, TypeVar
+
+T = TypeVar("T")
+# Hears the id that was aborted, or None for the whole request.
+AbortListener = Callable[[str | None], None]
+
+
+class AbortedError(Exception):
+    """The request was aborted while it waited in the router."""
+
+
+class Ticket:
+    """One request's place among those in flight, for the length of a `with`."""
+
+    __slots__ = ("_aborted", "_done", "_ids", "_request_id", "_traffic", "listeners")
+
+    def __init__(self, traffic: "Traffic") -> None:
+        self._traffic = traffic
+        self._request_id: str | None = None
+        self._ids: tuple[str, ...] = ()
+        self._aborted: set[str | None] = set()
+        self._done: asyncio.Event | None = None
+        self.listeners: list[AbortListener] = []
+
+    def __enter__(self) -> Self:
+        self._traffic.tickets.add(self)
+        self._traffic.unnamed.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        traffic = self._traffic
+        traffic.tickets.discard(self)
+        traffic.unnamed.discard(self)
+        for name in self._ids:
+            traffic.by_id[name].remove(self)
+            if not traffic.by_id[name]:
+                del traffic.by_id[name]
+        if self._done is not None:
+            self._done.set()
+
+    def name(self, request_id: str, part_ids: Iterable[str]) -> None:
+        """Give the ids by which the request, or one prompt of its batch, can be aborted."""
+        self._request_id = request_id
+        self._ids = tuple({request_id, *part_ids})
+        self._traffic.unnamed.discard(self)
+        for name in self._ids:
+            self._traffic.by_id.setdefault(name, []).append(self)
+        if request_id in self._aborted:
+            self._aborted.add(None)
+
+    def abort(self, name: str | None) -> None:
+        name = None if name == self._request_id else name
+        self._aborted.add(name)
+        for listener in self.listeners.copy():
+            listener(name)
+
+    def is_aborted(self, part_id: str | None = None) -> bool:
+        return None in self._aborted or part_id in self._aborted
+
+    async def unless_aborted(self, waiting: Awaitable[T], part_id: str | None = None) -> T:
+        """Raises AbortedError as soon as the request is aborted."""
+        scope = asyncio.timeout(None)
+
+        def interrupt(_: str | None = None) -> None:
+            if self.is_aborted(part_id) and not scope.expired():
+                scope.reschedule(0)
+
+        self.listeners.append(interrupt)
+        try:
+            async with scope:
+                interrupt()
+                return await waiting
+        except TimeoutError:
+            raise AbortedError from None
+        finally:
+            self.listeners.remove(interrupt)
+
+    async def ended(self) -> None:
+        if self in self._traffic.tickets:
+            self._done = self._done or asyncio.Event()
+            await self._done.wait()
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.tickets: set[Ticket] = set()
+        self.unnamed: set[Ticket] = set()  # whose bodies have not been read yet
+        self.by_id: dict[str, list[Ticket]] = {}
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+
+    @property
+    def paused(self) -> bool:
+        return not self._flowing.is_set()
+
+    def pause(self) -> None:
+        self._flowing.clear()
+
+    def resume(self) -> None:
+        self._flowing.set()
+
+    async def until_resumed(self) -> None:
+        while self.paused:
+            await self._flowing.wait()
+
+    def abort(self, request_id: str) -> int:
+        """By the whole id, never by a prefix. Gives the number of requests that had it."""
+        found = self.by_id.get(request_id, [])
+        for ticket in [*found, *self.unnamed]:
+            ticket.abort(request_id)
+        return len(found)
+
+    def abort_all(self) -> list[Ticket]:
+        tickets = list(self.tickets)
+        for ticket in tickets:
+            ticket.abort(None)
+        return tickets

@@ -1,0 +1,99 @@
+"""The routes that list, add and remove workers."""
+
+import asyncio
+from time import monotonic
+from typing import Annotated, Any, Literal
+
+from aiohttp import web
+from pydantic import Field
+
+from tokenway.api.responses import json_response, read_body
+from tokenway.fleet.member import Member
+from tokenway.fleet.registry import Registry
+from tokenway_pipeline.errors import FieldError, TokenwayError
+from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.protocols.common import Body, Count
+
+# A worker that refuses connections is given this long to open its port.
+_UNREACHABLE_SECONDS = 3.0
+
+
+class WorkerSpec(Body):
+    url: str
+    worker_type: Literal["regular", "prefill", "decode"] = "regular"
+    bootstrap_port: Annotated[Count, Field(ge=1, le=65535)] | None = None
+    api_key: str | None = None
+
+
+class WorkerRoutes:
+    def __init__(self, registry: Registry, startup_timeout: float) -> None:
+        self._registry = registry
+        self._startup_timeout = startup_timeout
+
+    async def list(self, _: web.Request) -> web.Response:
+        workers = [_describe(member) for member in self._registry.members]
+        return json_response({"workers": workers, "total": len(workers)})
+
+    async def list_urls(self, _: web.Request) -> web.Response:
+        return json_response({"urls": [member.worker.url for member in self._registry.members]})
+
+    async def get(self, request: web.Request) -> web.Response:
+        return json_response(_describe(self._find(request.match_info["id"])))
+
+    async def add(self, request: web.Request) -> web.Response:
+        spec, headers = await read_body(request, WorkerSpec)
+        was_known = self._registry.find(spec.url) is not None
+        try:
+            role = Role(spec.worker_type)
+            member = self._registry.add(spec.url, role, spec.bootstrap_port, spec.api_key)
+        except ValueError as error:
+            raise FieldError("url", str(error)) from None
+        if not await self._becomes_routable(member):
+            if not was_known:
+                self._registry.remove(member)
+            message = f"{spec.url} is not routable: {member.problem}"
+            raise TokenwayError(503, message, param="url", code="worker_not_routable")
+        return json_response({**_describe(member), "worker_id": member.id}, headers=headers)
+
+    async def delete(self, request: web.Request) -> web.Response:
+        return self._remove(request.match_info["id"])
+
+    async def delete_by_url(self, request: web.Request) -> web.Response:
+        spec, _ = await read_body(request, WorkerSpec)
+        return self._remove(spec.url)
+
+    def _remove(self, id_or_url: str) -> web.Response:
+        member = self._find(id_or_url)
+        self._registry.remove(member)
+        return json_response({"status": "removed", "id": member.id, "url": member.worker.url})
+
+    def _find(self, id_or_url: str) -> Member:
+        member = self._registry.find(id_or_url.rstrip("/"))
+        if member is None:
+            raise TokenwayError(404, f"no worker has the id or URL {id_or_url[:200]!r}")
+        return member
+
+    async def _becomes_routable(self, member: Member) -> bool:
+        began = monotonic()
+        while not member.worker.health.answers_probes:
+            patience = _UNREACHABLE_SECONDS if member.unreachable else self._startup_timeout
+            if monotonic() - began > min(patience, self._startup_timeout):
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+
+def _describe(member: Member) -> dict[str, Any]:
+    worker = member.worker
+    ejected = "ejected after failed requests, until a trial succeeds"
+    return {
+        "id": member.id,
+        "url": worker.url,
+        "worker_type": worker.role,
+        "is_healthy": worker.healthy,
+        "load": member.load,
+        "model_id": member.pool_name,
+        "weight_version": worker.profile.weight_version,
+        "bootstrap_port": worker.profile.bootstrap_port,
+        "problem": member.problem or (None if worker.healthy else ejected),
+    }

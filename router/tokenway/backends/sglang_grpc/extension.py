@@ -1,0 +1,73 @@
+"""Our additions to the stock messages, as proto/tokenway/protos/worker_extension.proto has them."""
+
+from dataclasses import replace
+
+import msgspec
+
+from tokenway.protos import worker_extension_pb2 as ext
+from tokenway_pipeline.engine import EngineRequest, Finish, Row, Rows
+from tokenway_pipeline.features import Feature
+
+_FEATURES = {
+    ext.ABILITY_SEED: Feature.SEED,
+    ext.ABILITY_ROUTED_EXPERTS: Feature.ROUTED_EXPERTS,
+    ext.ABILITY_INDEXER_TOPK: Feature.INDEXER_TOPK,
+    ext.ABILITY_SAMPLING_MASK: Feature.SAMPLING_MASK,
+    ext.ABILITY_HIDDEN_STATES: Feature.HIDDEN_STATES,
+    ext.ABILITY_OUTPUT_STORE: Feature.OUTPUT_STORE,
+}
+_MASK_MODES = {
+    None: ext.SAMPLING_MASK_MODE_OFF,
+    "selected": ext.SAMPLING_MASK_MODE_SELECTED,
+    "support": ext.SAMPLING_MASK_MODE_SUPPORT,
+}
+
+
+def read_announcement(model_info: bytes) -> frozenset[Feature] | None:
+    """None for a stock worker."""
+    extension = ext.ModelInfoExtension.FromString(model_info)
+    if not extension.HasField("announcement"):
+        return None
+    return frozenset(_FEATURES[a] for a in extension.announcement.abilities if a in _FEATURES)
+
+
+def encode_options(request: EngineRequest) -> bytes:
+    """Empty unless something is asked for, so that a stock worker gets a stock message."""
+    extras, seed = request.extras, request.sampling.seed
+    if extras is None and seed is None:
+        return b""
+    options = ext.Options(seed=seed)
+    if extras is not None:
+        hidden_starts = {None: None, "all": 0, "last": len(request.prompt_ids) - 1}
+        options = ext.Options(
+            seed=seed,
+            routed_experts_start=extras.routed_experts_start,
+            indexer_topk_start=0 if extras.indexer_topk else None,
+            hidden_states_start=hidden_starts[extras.hidden_states],
+            sampling_mask=_MASK_MODES[extras.sampling_mask],
+            outputs_via_store=extras.via_store,
+        )
+    return ext.GenerateRequestExtension(options=options).SerializeToString()
+
+
+def read_outputs(response: bytes) -> ext.Outputs:
+    return ext.GenerateResponseExtension.FromString(response).outputs
+
+
+def read_masks(outputs: ext.Outputs) -> list[Row]:
+    return [(mask.logprobs[:], mask.token_ids[:]) for mask in outputs.sampling_masks]
+
+
+def with_rows(finish: Finish, outputs: ext.Outputs) -> Finish:
+    rows = {
+        field.name: Rows(value.start, value.shape[:], value.data)
+        for field, value in outputs.ListFields()
+        if isinstance(value, ext.Rows)
+    }
+    if not rows and not outputs.output_store_ref_json:
+        return finish
+    try:
+        ref = msgspec.json.decode(outputs.output_store_ref_json, type=dict)
+    except ValueError:  # Where one was asked for, the checks then report it as missing.
+        ref = None
+    return replace(finish, rows=rows, store_ref=ref)

@@ -1,0 +1,1 @@
+"""SGLang over HTTP, where the engine tokenizes and writes the reply."""

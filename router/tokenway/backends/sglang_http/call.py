@@ -1,0 +1,96 @@
+"""One relayed request."""
+
+import asyncio
+import io
+from collections.abc import Callable, Mapping, Sequence
+
+import aiohttp
+
+from tokenway.backends.sglang_http.headers import for_client
+from tokenway_pipeline.engine_http import RelayListener, RelayRequest
+from tokenway_pipeline.errors import RelayedError, WorkerError
+
+# An abort that overtakes its request is lost, so it is sent again until the reply ends.
+_ABORT_AGAIN_SECONDS = 0.5
+_LARGE_BODY_BYTES = 1 << 20
+_LONGEST_ERROR_BYTES = 16 << 20
+
+
+def connection_error(error: Exception) -> WorkerError:
+    if isinstance(error, TimeoutError):
+        return WorkerError(504, "the worker did not answer in time")
+    # A parser's error would quote the bytes that the worker sent.
+    is_safe = isinstance(error, aiohttp.ClientConnectionError)
+    return WorkerError(503, f"the worker failed: {error if is_safe else type(error).__name__}")
+
+
+class RelayCall:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        request: RelayRequest,
+        headers: Mapping[str, str],
+        listener: RelayListener,
+        send_aborts: Callable[[Sequence[str]], None],
+    ) -> None:
+        self._abort_ids = request.abort_ids
+        self._send_aborts = send_aborts
+        self._listener = listener
+        self._open = True
+        self._resumed: asyncio.Future[None] | None = None
+        self._task = asyncio.create_task(self._run(session, request, headers))
+
+    def cancel(self) -> None:
+        if self._open:
+            self._open = False
+            self._task.cancel()
+            # The engine notices a closed connection only now and then.
+            self._send_aborts(self._abort_ids)
+
+    def abort(self) -> None:
+        if self._open:
+            self._send_aborts(self._abort_ids)
+            asyncio.get_running_loop().call_later(_ABORT_AGAIN_SECONDS, self.abort)
+
+    def pause(self) -> None:
+        self._resumed = self._resumed or asyncio.get_running_loop().create_future()
+
+    def resume(self) -> None:
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None and not resumed.done():
+            resumed.set_result(None)
+
+    async def _run(
+        self, session: aiohttp.ClientSession, request: RelayRequest, headers: Mapping[str, str]
+    ) -> None:
+        body = request.body if len(request.body) < _LARGE_BODY_BYTES else io.BytesIO(request.body)
+        failure = None
+        try:
+            async with session.post(
+                request.path, data=body, headers=headers, allow_redirects=False
+            ) as response:
+                await self._read(response)
+        except WorkerError as error:
+            failure = error
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            failure = connection_error(error)
+        if self._open:
+            self._open = False
+            self._listener.on_error(failure) if failure else self._listener.on_end()
+
+    async def _read(self, response: aiohttp.ClientResponse) -> None:
+        headers = for_client(response.headers)
+        if response.status >= 300:
+            content = bytearray()
+            while len(content) < _LONGEST_ERROR_BYTES and (
+                data := await response.content.readany()
+            ):
+                content += data
+            raise RelayedError(response.status, bytes(content), headers)
+        self._listener.on_head(
+            response.status, headers, response.content_type == "text/event-stream"
+        )
+        while self._open and (data := await response.content.readany()):
+            self._listener.on_data(data)
+            if self._resumed is not None:
+                await self._resumed

@@ -1,0 +1,3 @@
+from tokenway.launch_router import RouterArgs
+
+__all__ = ["RouterArgs"]
