@@ -1,5 +1,6 @@
 """Prometheus metrics. No label holds text from a client."""
 
+import asyncio
 from collections.abc import Iterator
 from typing import get_args
 
@@ -124,3 +125,6 @@ class _FleetCollector(Collector):
             load.add_metric([worker.url, worker.role], member.load)
         yield healthy
         yield load
+        yield GaugeMetricFamily(
+            "tokenway_tasks", "Tasks on the event loop.", len(asyncio.all_tasks())
+        )
