@@ -7,7 +7,7 @@ async with simulator(folder, decode_step_seconds=0.01) as worker:
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -47,8 +47,18 @@ class RunningSimulator:
 
     @property
     def requests(self) -> list[GenerateRequest]:
-        """The latest requests, refused ones too, oldest first."""
-        return list(self._serving.servicer.latest_requests)
+        """The latest gRPC requests, refused ones too, oldest first."""
+        return list(self._serving.calls.requests)
+
+    @property
+    def bodies(self) -> list[bytes]:
+        """The same over HTTP: the raw bodies sent to the inference routes."""
+        return list(self._serving.calls.bodies)
+
+    @property
+    def headers(self) -> list[Mapping[str, str]]:
+        """The headers of each of `bodies`, or the metadata of each of `requests`."""
+        return list(self._serving.calls.headers)
 
     @property
     def options(self) -> list[Options]:
@@ -57,8 +67,8 @@ class RunningSimulator:
 
     @property
     def aborts(self) -> list[str]:
-        """The ids in the latest Abort calls, oldest first."""
-        return list(self._serving.servicer.latest_aborts)
+        """The ids in the latest aborts, oldest first. `abort_all` shows as an empty id."""
+        return list(self._serving.calls.aborts)
 
     @property
     def tokens_generated(self) -> int:
@@ -102,10 +112,11 @@ async def simulator(model: Path | str, **flags: Any) -> AsyncIterator[RunningSim
     own = {f.name: flags.pop(f.name) for f in fields(SimulatorSettings) if f.name in flags}
     # Longer than `until` waits, so that a leg which times out does not pass for a cancelled one.
     defaults = {"port": 0, "disaggregation_bootstrap_port": 0, "disaggregation_timeout": 30.0}
+    flags = {name: str(v) if isinstance(v, Path) else v for name, v in flags.items()}
     settings = WorkerSettings(model_path=str(model), **(defaults | flags))
     engine = Simulator(settings, SimulatorSettings(**own))
     async with AsyncExitStack() as stack:
-        serving = await stack.enter_async_context(serve(engine, settings))
+        serving = await stack.enter_async_context(serve(engine, settings, calls_remembered=256))
         yield RunningSimulator(serving, engine.settings, stack)
 
 

@@ -5,6 +5,7 @@ import pytest
 from tests.support.simulators import simulator
 from tests.support.tiny_model import write_tiny_model
 from tests.workers.client import Client
+from tests.workers.http_client import HttpClient
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +33,17 @@ def start(folder, stack):
 @pytest.fixture
 async def client(start):
     return (await start())[1]
+
+
+@pytest.fixture
+def start_http(folder, stack):
+    async def start_http(**flags):
+        worker = await stack.enter_async_context(simulator(folder, protocol="http", **flags))
+        return worker, await stack.enter_async_context(HttpClient(worker.url))
+
+    return start_http
+
+
+@pytest.fixture
+async def http(start_http):
+    return (await start_http())[1]

@@ -30,6 +30,11 @@ def _fault(text: str) -> Fault:
 WORKER_FLAGS: dict[str, dict[str, Any]] = {
     "--host": {"help": f"the address to listen on (default: {_WORKER.host})"},
     "--port": _number(int, 0, 65535) | {"help": f"0 picks a free one (default: {_WORKER.port})"},
+    "--protocol": {"choices": ("grpc", "http"), "help": "which of SGLang's (default: grpc)"},
+    "--api-key": {"metavar": "KEY", "help": "require it as a bearer token"},
+    "--ssl-certfile": {"metavar": "PEM", "help": "serve TLS with this certificate chain"},
+    "--ssl-keyfile": {"metavar": "PEM", "help": "its key (default: in the certificate's file)"},
+    "--ssl-ca-certs": {"metavar": "PEM", "help": "require a client certificate from these CAs"},
     "--model-path": {"help": f"a folder or a hub name (default: {_WORKER.model_path})"},
     "--tokenizer-path": {"help": "a folder or a hub name (default: the model's)"},
     "--served-model-name": {"help": "the name to report (default: --model-path)"},
@@ -44,6 +49,10 @@ WORKER_FLAGS: dict[str, dict[str, Any]] = {
     "--complete-repeats": {
         "choices": ("last-chunk", "everything"),
         "help": "what ends a stream: as in SGLang's Python servicer (default), or its Rust one",
+    },
+    "--incremental-streaming-output": {
+        "action": "store_true",
+        "help": "an event of /generate holds only what is new, not everything so far",
     },
     "--stock-protocol": {
         "action": "store_true",

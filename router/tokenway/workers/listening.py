@@ -1,5 +1,7 @@
 """A gRPC server bound to one address."""
 
+from collections.abc import Sequence
+
 import grpc
 
 from tokenway.workers.errors import StartupError
@@ -22,13 +24,24 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
 
 
-def bind_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+def cannot_listen(host: str, port: int) -> StartupError:
+    return StartupError(
+        f"cannot listen on {address(host, port)}: the port is taken, "
+        "or the address is not this host's"
+    )
+
+
+def bind_server(
+    host: str,
+    port: int,
+    credentials: grpc.ServerCredentials | None = None,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+) -> tuple[grpc.aio.Server, int]:
     """A server that has yet to be started, and its port."""
-    server = grpc.aio.server(options=_OPTIONS)
+    server = grpc.aio.server(options=_OPTIONS, interceptors=interceptors)
     try:
+        if credentials:
+            return server, server.add_secure_port(address(host, port), credentials)
         return server, server.add_insecure_port(address(host, port))
     except RuntimeError as error:
-        raise StartupError(
-            f"cannot listen on {address(host, port)}: the port is taken, "
-            "or the address is not this host's"
-        ) from error
+        raise cannot_listen(host, port) from error

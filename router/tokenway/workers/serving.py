@@ -4,8 +4,11 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
+from tokenway.workers.call_log import CallLog
 from tokenway.workers.engine import Engine
-from tokenway.workers.grpc_face.servicer import Servicer
+from tokenway.workers.errors import StartupError
+from tokenway.workers.grpc_face.server import serve_grpc
+from tokenway.workers.http_face.server import serve_http
 from tokenway.workers.listening import address, bind_server
 from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.worker import Worker
@@ -14,17 +17,22 @@ from tokenway.workers.worker import Worker
 @dataclass(frozen=True, slots=True)
 class Serving:
     worker: Worker
-    servicer: Servicer
+    calls: CallLog
 
     @property
     def url(self) -> str:
-        return f"grpc://{address(self.worker.settings.host, self.worker.settings.port)}"
+        settings = self.worker.settings
+        scheme = settings.protocol + ("s" if settings.ssl_certfile else "")
+        return f"{scheme}://{address(settings.host, settings.port)}"
 
 
 @asynccontextmanager
-async def serve(engine: Engine, settings: WorkerSettings) -> AsyncIterator[Serving]:
+async def serve(
+    engine: Engine, settings: WorkerSettings, calls_remembered: int = 0
+) -> AsyncIterator[Serving]:
     """Serves until the block ends. The worker's settings hold the ports that were really bound."""
-    worker = Worker(engine, settings)
+    _check_flags_fit_protocol(engine, settings)
+    worker, calls = Worker(engine, settings), CallLog(calls_remembered)
     async with AsyncExitStack() as stack:
         if settings.disaggregation_mode == "prefill":
             bootstrap, port = bind_server(settings.host, settings.disaggregation_bootstrap_port)
@@ -33,10 +41,18 @@ async def serve(engine: Engine, settings: WorkerSettings) -> AsyncIterator[Servi
             await bootstrap.start()
             stack.push_async_callback(bootstrap.stop, None)
 
-        server, port = bind_server(settings.host, settings.port)
+        face = serve_http if settings.protocol == "http" else serve_grpc
+        port = await stack.enter_async_context(face(worker, calls))
         worker.settings = replace(worker.settings, port=port)
-        servicer = Servicer(worker)
-        await servicer.add_to(server)
-        await server.start()
-        stack.push_async_callback(server.stop, None)
-        yield Serving(worker, servicer)
+        yield Serving(worker, calls)
+
+
+def _check_flags_fit_protocol(engine: Engine, settings: WorkerSettings) -> None:
+    needs = [
+        ("--incremental-streaming-output", settings.incremental_streaming_output, "http"),
+        ("--complete-repeats", settings.complete_repeats == "everything", "grpc"),
+        ("--kv-events", engine.kv_events, "grpc"),
+    ]
+    for flag, is_given, protocol in needs:
+        if is_given and settings.protocol != protocol:
+            raise StartupError(f"{flag} needs --protocol {protocol}")

@@ -14,6 +14,11 @@ class WorkerSettings:
 
     host: str = "127.0.0.1"
     port: int = 31000
+    protocol: Literal["grpc", "http"] = "grpc"
+    api_key: str | None = None
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
     model_path: str = DEFAULT_MODEL
     tokenizer_path: str | None = None
     served_model_name: str | None = None
@@ -22,6 +27,7 @@ class WorkerSettings:
     skip_tokenizer_init: bool = False
     stream_interval: int = 1
     complete_repeats: Literal["last-chunk", "everything"] = "last-chunk"
+    incremental_streaming_output: bool = False
     stock_protocol: bool = False
     random_seed: int | None = None
     disaggregation_mode: Role = "null"

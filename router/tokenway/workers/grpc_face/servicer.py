@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
 
@@ -13,6 +12,7 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as pb_grpc
 
+from tokenway.workers.call_log import CallLog
 from tokenway.workers.errors import RequestError, SimulatedCrash, SimulatedTruncation
 from tokenway.workers.grpc_face import reports
 from tokenway.workers.grpc_face.kv_batches import write_batch
@@ -28,7 +28,6 @@ logger = logging.getLogger(__name__)
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name
-_CALLS_REMEMBERED = 256
 
 
 class _StandardHealth(health.aio.HealthServicer):
@@ -43,9 +42,8 @@ class _StandardHealth(health.aio.HealthServicer):
 
 
 class Servicer(pb_grpc.SglangSchedulerServicer):
-    def __init__(self, worker: Worker) -> None:
-        self.latest_requests: deque[pb.GenerateRequest] = deque(maxlen=_CALLS_REMEMBERED)
-        self.latest_aborts: deque[str] = deque(maxlen=_CALLS_REMEMBERED)
+    def __init__(self, worker: Worker, calls: CallLog) -> None:
+        self._calls = calls
         self._worker = worker
         self._load_meter = LoadMeter(worker)
 
@@ -57,7 +55,8 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         health_pb2_grpc.add_HealthServicer_to_server(standard_health, server)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        self.latest_requests.append(request)
+        self._calls.requests.append(request)
+        self._calls.headers.append(dict(context.invocation_metadata() or ()))
         logger.debug("request %s", request.request_id)
         settings = self._worker.settings
         try:
@@ -74,7 +73,7 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
             os._exit(1)
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        self.latest_aborts.append(request.request_id)
+        self._calls.aborts.append(request.request_id)
         self._worker.abort(request.request_id)
         # SGLang reports success whether or not it knew the id.
         return pb.AbortResponse(success=True)
