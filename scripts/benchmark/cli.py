@@ -9,32 +9,22 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from benchmark.errors import BenchmarkError
+from benchmark.command import positive, run_or_exit, write_json
 from benchmark.measure import Setup, measure, rehearse_launches
-from benchmark.processes import bytecode_cached, run_until_signalled
 from benchmark.report import markdown
 from benchmark.results import Results
 from benchmark.routers import SMG_VERSION, find_smg, find_tokenway
 from benchmark.workloads import WORKLOADS, Workload
 from tokenway.backends.transports.choices import TRANSPORTS
-from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
+from tokenway.hub import DEFAULT_MODEL, locate
 
 
 def main() -> int:
     args = _parse_arguments()
-    try:
-        with bytecode_cached():
-            results = run_until_signalled(_run(args))
-    except (BenchmarkError, ModelNotFoundError) as error:
-        print(f"bench: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    results = run_or_exit("bench", _run(args))
     print(markdown(results))
     if args.json:
-        args.json.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+        write_json(args.json, results)
     return 0
 
 
@@ -43,7 +33,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    add("--rounds", type=int, metavar="N", help="default: 3, or 1 with --quick")
+    add("--rounds", type=positive, metavar="N", help="default: 3, or 1 with --quick")
     add("--quick", action="store_true", help="a smoke run, too short for its figures to count")
     add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")
     add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
@@ -61,8 +51,6 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("CPU time and peak memory can be read only on Linux")
     if args.rounds is None:
         args.rounds = 1 if args.quick else 3
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
     for file in args.json, args.profile:
         if file and not file.parent.is_dir():
             parser.error(f"{file.parent} is not a folder")

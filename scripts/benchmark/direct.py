@@ -82,6 +82,16 @@ class DirectTarget:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
+async def open_requests(simulator: Server) -> int:
+    """Those that a gRPC simulator says are running or waiting."""
+    transport = Http2Transport(Endpoint(LOOPBACK, simulator.port))
+    try:
+        [(_, answer)] = (await _call(transport, "GetLoads", b"")).pieces
+    finally:
+        await transport.close()
+    return int(pb.GetLoadsResponse.FromString(answer).aggregate.total_reqs)
+
+
 class _Recorder:
     def __init__(self) -> None:
         self.recording = Recording()

@@ -27,6 +27,10 @@ class Recording:
     def add(self, piece: bytes) -> None:
         self.pieces.append((time.perf_counter() - self.sent_at, piece))
 
+    @property
+    def body(self) -> bytes:
+        return b"".join(piece for _, piece in self.pieces)
+
 
 @dataclass(frozen=True, slots=True)
 class Content:

@@ -21,16 +21,16 @@ def markdown(results: Results) -> str:
     )
     both = " / ".join(_ROUTERS)
     cpu = ["CPU per", *_ROUTERS, "Ratio", "Target"]
-    cost = _table(
+    cost = table(
         ["Workload", *cpu, f"Peak memory, {both}", f"Served a second, {both}"],
         map(_cost_line, rows),
     )
-    latency = _table(
+    latency = table(
         ["Workload", "Latency, p50 / p99 in ms", "No router", *(f"{r} adds" for r in _ROUTERS)],
         (line for row in rows for line in _latency_lines(row)),
     )
     rounds = [round_ for row in rows for round_ in row.rounds]
-    startup = _table(
+    startup = table(
         ["Router", "Launch to ready", "Idle memory"],
         (_startup_line(name, list(map(trial, rounds))) for name, trial in _ROUTERS.items()),
     )
@@ -47,7 +47,7 @@ def _cost_line(row: Row) -> list[str]:
         *(_duration(median(trial.cpu_seconds_per_unit for trial in each)) for each in trials),
         f"**{median(ratios):.2f}**{spread}",
         f"≤ {row.target}, {'met' if median(ratios) <= row.target else 'missed'}",
-        " / ".join(_megabytes(median(trial.peak_bytes for trial in each)) for each in trials),
+        " / ".join(megabytes(median(trial.peak_bytes for trial in each)) for each in trials),
         " / ".join(f"{median(trial.units_per_second for trial in each):,.0f}" for each in trials),
     ]
 
@@ -71,7 +71,7 @@ def _latency_line(row: Row, label: str, pick: Callable[[Latency], Percentiles]) 
 
 def _startup_line(name: str, trials: Sequence[Trial]) -> list[str]:
     ready_seconds = median(trial.ready_seconds for trial in trials)
-    return [name, f"{ready_seconds:.2f} s", _megabytes(median(t.idle_bytes for t in trials))]
+    return [name, f"{ready_seconds:.2f} s", megabytes(median(t.idle_bytes for t in trials))]
 
 
 def _difference(routed: Percentiles, direct: Percentiles) -> Percentiles:
@@ -87,10 +87,10 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
 
 
-def _megabytes(size: float) -> str:
+def megabytes(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     rule = ["---"] * len(header)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))

@@ -30,6 +30,7 @@ class Server:
     url: str
     port: int
     ready_seconds: float
+    metrics_url: str | None = None
 
 
 @asynccontextmanager
@@ -55,12 +56,12 @@ async def start_router(
     router: Router, tokenizer: Path, flags: Sequence[str]
 ) -> AsyncIterator[Server]:
     """`flags` name the workers, and whatever else departs from the router's defaults."""
-    port = free_port()
+    port, metrics_port = free_port(), free_port()
     url = f"http://{LOOPBACK}:{port}"
     command = [
         *router.command,
         *("--host", LOOPBACK, "--port", port),
-        *("--prometheus-host", LOOPBACK, "--prometheus-port", free_port()),
+        *("--prometheus-host", LOOPBACK, "--prometheus-port", metrics_port),
         *("--tokenizer-path", tokenizer),
         *("--log-level", "warn"),
         *flags,
@@ -68,7 +69,7 @@ async def start_router(
     with Process(router.name, command) as process:
         async with aiohttp.ClientSession(url) as http:
             ready_seconds = await process.wait_until(partial(_reports_ready, http))
-        yield Server(process, url, port, ready_seconds)
+        yield Server(process, url, port, ready_seconds, f"http://{LOOPBACK}:{metrics_port}/metrics")
 
 
 async def _accepts_connections(port: int) -> bool:

@@ -13,15 +13,32 @@ from benchmark.servers import MODEL_NAME
 _HEADERS = {"Content-Type": "application/json"}
 
 
+def open_session(url: str) -> aiohttp.ClientSession:
+    # Accept-Encoding would invite a router to spend CPU on compression.
+    return aiohttp.ClientSession(
+        url,
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=_HEADERS,
+        skip_auto_headers=["Accept-Encoding"],
+    )
+
+
+async def record(http: aiohttp.ClientSession, path: str, request: bytes) -> Recording:
+    recording = Recording()
+    try:
+        async with http.post(path, data=request) as response:
+            if response.status != 200:
+                raise BenchmarkError(f"{path} gave {response.status}: {await response.text()}")
+            async for piece in response.content.iter_any():
+                recording.add(piece)
+    except aiohttp.ClientError as error:
+        raise BenchmarkError(f"{path} failed: {error!r}") from error
+    return recording
+
+
 class RouterTarget:
     def __init__(self, url: str) -> None:
-        # Accept-Encoding would invite a router to spend CPU on compression.
-        self._http = aiohttp.ClientSession(
-            url,
-            connector=aiohttp.TCPConnector(limit=0),
-            headers=_HEADERS,
-            skip_auto_headers=["Accept-Encoding"],
-        )
+        self._http = open_session(url)
 
     async def aclose(self) -> None:
         await self._http.close()
@@ -32,19 +49,10 @@ class RouterTarget:
 
     async def send(self, ask: Ask, request: bytes) -> Recording:
         path = "/v1/chat/completions" if isinstance(ask.prompt, str) else "/generate"
-        recording = Recording()
-        try:
-            async with self._http.post(path, data=request) as response:
-                if response.status != 200:
-                    raise BenchmarkError(f"{path} gave {response.status}: {await response.text()}")
-                async for piece in response.content.iter_any():
-                    recording.add(piece)
-        except aiohttp.ClientError as error:
-            raise BenchmarkError(f"{path} failed: {error!r}") from error
-        return recording
+        return await record(self._http, path, request)
 
     def decode(self, ask: Ask, recording: Recording) -> Reply:
-        body = b"".join(piece for _, piece in recording.pieces)
+        body = recording.body
         try:
             if ask.stream:
                 return _read_chat_stream(recording)
@@ -80,10 +88,7 @@ def _read_chat(body: Any) -> Content:
 
 
 def _read_chat_stream(recording: Recording) -> Reply:
-    *events, (_, last) = _events(recording)
-    if last != b"[DONE]":
-        raise ValueError("the stream does not end with [DONE]")
-    chunks = [(at, msgspec.json.decode(data)) for at, data in events]
+    chunks = stream_chunks(recording)
     choices = [(at, choice) for at, chunk in chunks for choice in chunk["choices"]]
     texts = [(at, text) for at, choice in choices if (text := choice["delta"].get("content"))]
     usage, finish_reason = chunks[-1][1]["usage"], choices[-1][1]["finish_reason"]
@@ -93,6 +98,13 @@ def _read_chat_stream(recording: Recording) -> Reply:
 
 def _chat_content(usage: Any, finish_reason: str, text: str) -> Content:
     return Content(usage["prompt_tokens"], usage["completion_tokens"], finish_reason, text)
+
+
+def stream_chunks(recording: Recording) -> list[tuple[float, Any]]:
+    *events, (_, last) = _events(recording)
+    if last != b"[DONE]":
+        raise ValueError("the stream does not end with [DONE]")
+    return [(at, msgspec.json.decode(data)) for at, data in events]
 
 
 def _events(recording: Recording) -> Iterator[tuple[float, bytes]]:

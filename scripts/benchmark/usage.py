@@ -1,4 +1,4 @@
-"""CPU time and memory of a process together with its descendants."""
+"""CPU time, memory and sockets of a process together with its descendants."""
 
 import re
 import time
@@ -23,6 +23,10 @@ def resident_bytes(pid: int) -> int:
 def peak_resident_bytes(pid: int) -> int:
     """The kernel's high-water mark since launch, which misses no spike as sampling would."""
     return int(_sum_over_family(pid, lambda process: _status_bytes(process, "VmHWM")))
+
+
+def open_sockets(pid: int) -> int:
+    return int(_sum_over_family(pid, lambda process: len(process.net_connections("tcp"))))
 
 
 def _sum_over_family(pid: int, read: Callable[[psutil.Process], float]) -> float:
