@@ -1,0 +1,1 @@
+"""Failure and endurance runs over real processes. Like the benchmark, they need Linux."""

@@ -1,0 +1,81 @@
+"""What a router and its workers hold, to show that finished requests leave nothing behind."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import aiohttp
+from benchmark import usage
+from benchmark.direct import open_requests
+from benchmark.servers import Server
+from prometheus_client.parser import text_string_to_metric_families
+
+_POLL_SECONDS = 0.1
+_IDLE_READINGS = 5
+_PATIENCE_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    load: int
+    tasks: int | None
+    """None for a router that does not report them."""
+    sockets: int
+    on_workers: int
+
+    def __str__(self) -> str:
+        router = f"load {self.load}, {self.tasks} tasks, {self.sockets} sockets"
+        return f"{router}, {self.on_workers} on workers"
+
+    def exceeds(self, idle: "Holdings") -> bool:
+        pairs = zip(astuple(self), astuple(idle), strict=True)
+        return any(now > before for now, before in pairs if now is not None)
+
+
+async def read_holdings(router: Server, simulators: Sequence[Server]) -> Holdings:
+    sockets = usage.open_sockets(router.process.pid)
+    return Holdings(
+        load=sum(worker["load"] for worker in await list_workers(router)),
+        tasks=await read_metric(router, "tokenway_tasks"),
+        sockets=sockets,
+        on_workers=sum([await open_requests(each) for each in simulators]),
+    )
+
+
+async def idle_holdings(router: Server, simulators: Sequence[Server]) -> Holdings:
+    """The least of several readings, since a health probe holds a task for a moment."""
+    readings = []
+    for _ in range(_IDLE_READINGS):
+        await asyncio.sleep(_POLL_SECONDS)
+        readings.append(await read_holdings(router, simulators))
+    tasks = min((each.tasks for each in readings if each.tasks is not None), default=None)
+    return Holdings(0, tasks, min(each.sockets for each in readings), 0)
+
+
+async def settled_holdings(
+    router: Server, simulators: Sequence[Server], idle: Holdings
+) -> Holdings:
+    """The first reading that is back at `idle`, or else the last one."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        now = await read_holdings(router, simulators)
+        if not now.exceeds(idle) or time.monotonic() > deadline:
+            return now
+
+
+async def list_workers(router: Server) -> list[dict[str, Any]]:
+    async with aiohttp.request("GET", f"{router.url}/workers") as response:
+        return list((await response.json())["workers"])
+
+
+async def read_metric(router: Server, name: str, **labels: str) -> int | None:
+    async with aiohttp.request("GET", str(router.metrics_url)) as response:
+        lines = [line for line in (await response.text()).splitlines() if line.startswith(name)]
+    for family in text_string_to_metric_families("\n".join(lines)):
+        for sample in family.samples:
+            if sample.name == name and sample.labels == labels:
+                return int(sample.value)
+    return None
