@@ -4,8 +4,12 @@ import pytest
 
 from tests.support.simulators import simulator
 from tests.support.tiny_model import write_tiny_model
+from tests.workers.checkpoints import write_checkpoint
 from tests.workers.client import Client
 from tests.workers.http_client import HttpClient
+from tokenway.workers.embedded.engine import EmbeddedModel
+from tokenway.workers.serving import serve
+from tokenway.workers.settings import WorkerSettings
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +51,29 @@ def start_http(folder, stack):
 @pytest.fixture
 async def http(start_http):
     return (await start_http())[1]
+
+
+@pytest.fixture
+def weights(tmp_path):
+    return write_checkpoint(tmp_path)
+
+
+@pytest.fixture
+def start_model(tmp_path, stack):
+    """Serves the checkpoint in `tmp_path`, and gives a client and the bootstrap port."""
+
+    async def start_model(**flags):
+        settings = WorkerSettings(
+            model_path=str(tmp_path), port=0, disaggregation_bootstrap_port=0, **flags
+        )
+        serving = await stack.enter_async_context(serve(EmbeddedModel(settings), settings))
+        bound = serving.worker.settings
+        client = await stack.enter_async_context(Client(bound.port))
+        return client, bound.disaggregation_bootstrap_port
+
+    return start_model
+
+
+@pytest.fixture
+async def model(weights, start_model):
+    return (await start_model(random_seed=0))[0]

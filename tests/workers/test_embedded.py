@@ -6,10 +6,9 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.support.tiny_model import EOS_ID
 from tests.workers.checkpoints import log_softmax, reference_logits, write_checkpoint
-from tests.workers.client import PROMPT, Client, on_both, read_rest, request
+from tests.workers.client import PROMPT, on_both, read_rest, request
 from tokenway.workers.embedded.engine import EmbeddedModel
 from tokenway.workers.errors import StartupError
-from tokenway.workers.serving import serve
 from tokenway.workers.settings import WorkerSettings
 
 # Longer than two turns of prefill, and not a multiple of one.
@@ -18,32 +17,6 @@ LONG_PROMPT = [3 + 7 * i % 290 for i in range(300)]
 
 def close_to(expected):
     return pytest.approx(list(expected), abs=1e-4)
-
-
-@pytest.fixture
-def weights(tmp_path):
-    return write_checkpoint(tmp_path)
-
-
-@pytest.fixture
-def start_model(tmp_path, stack):
-    """Serves the checkpoint in `tmp_path`, and gives a client and the bootstrap port."""
-
-    async def start_model(**flags):
-        settings = WorkerSettings(
-            model_path=str(tmp_path), port=0, disaggregation_bootstrap_port=0, **flags
-        )
-        serving = await stack.enter_async_context(serve(EmbeddedModel(settings), settings))
-        bound = serving.worker.settings
-        client = await stack.enter_async_context(Client(bound.port))
-        return client, bound.disaggregation_bootstrap_port
-
-    return start_model
-
-
-@pytest.fixture
-async def model(weights, start_model):
-    return (await start_model(random_seed=0))[0]
 
 
 @pytest.mark.parametrize(

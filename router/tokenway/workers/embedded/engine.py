@@ -10,6 +10,7 @@ import numpy as np
 
 from tokenway.hub import locate
 from tokenway.workers.embedded.checkpoint import Floats, read_architecture, read_weights
+from tokenway.workers.embedded.grammar import Grammar, Grammars
 from tokenway.workers.embedded.kv_cache import KvCache
 from tokenway.workers.embedded.llama import Llama
 from tokenway.workers.embedded.sampling import sample, score
@@ -34,7 +35,8 @@ class EmbeddedModel:
         folder = locate(settings.model_path, weights=True)
         self.card = read_model_card(folder, settings)
         self.token_capacity = self.card.context_length
-        self.server_args: dict[str, Any] = {}
+        self.server_args: dict[str, Any] = {"grammar_backend": "llguidance"}
+        self._grammars = Grammars(self.card)
         limit = self.card.config.get("max_position_embeddings", self.card.context_length)
         if self.card.context_length > limit:
             raise StartupError(f"--context-length is above the model's {limit} positions")
@@ -45,14 +47,11 @@ class EmbeddedModel:
 
     def admit(self, generation: Generation) -> "ModelSequence":
         job = generation.job
-        unsupported = {
-            "custom_params": job.custom_params,
-            "lora_path": job.namespace.lora_path,
-            "constraint": job.constraint,
-        }
-        for field in (*job.unmodelled_fields, *filter(unsupported.get, unsupported)):
-            raise RefusalError(field, "the embedded model does not take it")
-        return ModelSequence(self, generation)
+        given = {"custom_params": job.custom_params, "lora_path": job.namespace.lora_path}
+        if refused := [*job.unmodelled_fields, *filter(given.get, given)]:
+            raise RefusalError(refused[0], "the embedded model does not take it")
+        grammar = self._grammars.compile(job.constraint) if job.constraint else None
+        return ModelSequence(self, generation, grammar)
 
     def flush_cache(self) -> None:
         """A KV cache ends with its request, so there is never anything to forget."""
@@ -71,7 +70,10 @@ class EmbeddedModel:
 
 
 class ModelSequence:
-    def __init__(self, engine: EmbeddedModel, generation: Generation) -> None:
+    def __init__(
+        self, engine: EmbeddedModel, generation: Generation, grammar: Grammar | None
+    ) -> None:
+        self._grammar = grammar
         self._engine = engine
         self._generation = generation
         self._job = generation.job
@@ -125,7 +127,7 @@ class ModelSequence:
 
     def _sample(self) -> Tokens:
         logits = self._engine.model.logits(self._last_hidden)
-        return sample(logits, self._generation, self._random())
+        return sample(logits, self._generation, self._grammar, self._random())
 
     def _random(self) -> np.random.Generator:
         if (seed := self._job.sampling.seed) is None:

@@ -1,12 +1,13 @@
 """From logits to a token and its logprobs, in SGLang's order.
 
-Penalties and biases come first, then the temperature. Output logprobs are taken at that point,
+Penalties, biases and the grammar come first, then the temperature. Output logprobs are taken there,
 before top-k, top-p and min-p narrow the choice. Prompt logprobs come from the plain logits.
 """
 
 import numpy as np
 
 from tokenway.workers.embedded.checkpoint import Floats
+from tokenway.workers.embedded.grammar import Grammar
 from tokenway.workers.generation import Generation
 from tokenway.workers.job import LogprobsWanted, Sampling
 from tokenway.workers.outputs import Row, Tokens
@@ -16,9 +17,14 @@ _GREEDY_BELOW_TEMPERATURE = 1e-6
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def sample(logits: Floats, generation: Generation, random: np.random.Generator) -> Tokens:
+def sample(
+    logits: Floats, generation: Generation, grammar: Grammar | None, random: np.random.Generator
+) -> Tokens:
     sampling, wanted = generation.job.sampling, generation.job.logprobs
     logits = _adjust(logits, generation)
+    if grammar:
+        # Below `_LOWEST`, so that a grammar which has ended outranks `min_new_tokens`.
+        logits[~grammar.allowed_after(generation.output.ids)] = -np.inf
     if sampling.temperature < _GREEDY_BELOW_TEMPERATURE or sampling.top_k == 1:
         logprobs, token = _log_softmax(logits), int(logits.argmax())
     else:

@@ -76,10 +76,10 @@ def hidden_states(sample: Sample) -> list[Any] | None:
     return [values[:in_prompt], *values[in_prompt:]] if values and in_prompt else values
 
 
-def _int_rows(sample: Sample, rows: Rows) -> bytes:
+def _int_rows(sample: Sample, rows: Rows) -> memoryview:
     # SGLang leaves out the last token's row, even if that token is the prompt's.
     count = len(sample.job.prompt) + sample.tokens_sent - 1 - rows.start
-    return rows.values[: max(count, 0)].tobytes()
+    return rows.values[: max(count, 0)].reshape(-1).view("u1").data
 
 
 def _has_masks(sample: Sample) -> bool:
