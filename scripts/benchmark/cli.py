@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmark.command import positive, run_or_exit, write_json
+from benchmark.large_reply import LARGE_REPLY, measure_large_reply
 from benchmark.measure import Setup, measure, rehearse_launches
 from benchmark.report import markdown
 from benchmark.results import Results
@@ -29,7 +30,7 @@ def main() -> int:
 
 
 def _parse_arguments() -> argparse.Namespace:
-    names = [workload.name for workload in WORKLOADS]
+    names = [*(workload.name for workload in WORKLOADS), LARGE_REPLY]
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
@@ -71,6 +72,10 @@ async def _run(args: argparse.Namespace) -> Results:
             setup = Setup(tokenway, smg, model, args.rounds, _profile_file(args, workload))
             amount = workload.warm_up if args.quick else workload.measured
             results.rows.append(await measure(replace(workload, measured=amount), setup))
+    if LARGE_REPLY in args.only:
+        print(f"measuring {LARGE_REPLY}", file=sys.stderr)
+        setup = Setup(tokenway, smg, model, args.rounds, profile=None)
+        results.large_reply.extend(await measure_large_reply(setup))
     return results
 
 

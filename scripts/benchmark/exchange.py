@@ -15,6 +15,8 @@ class Ask:
     stream: bool = False
     stop: str | None = None
     logprobs: bool = False
+    routed_experts: bool = False
+    tools: bool = False
 
 
 @dataclass(slots=True)
@@ -41,6 +43,7 @@ class Content:
     ids: list[int] = field(default_factory=list)
     """Only /generate shows them."""
     logprobs: list[float] = field(default_factory=list)
+    experts_checksum: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,7 @@ def check_complete(ask: Ask, content: Content) -> None:
     _expect("completion_tokens", content.completion_tokens, ask.output_tokens)
     _expect("finish_reason", content.finish_reason, "length")
     _expect("the number of logprobs", len(content.logprobs), ask.output_tokens * ask.logprobs)
+    _expect("the presence of experts", content.experts_checksum is not None, ask.routed_experts)
 
 
 def check_same(content: Content, reference: Content) -> None:

@@ -2,13 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from benchmark import usage
 from benchmark.direct import DirectTarget
+from benchmark.direct_http import DirectHttpTarget
 from benchmark.errors import BenchmarkError
 from benchmark.exchange import Reply, Target, check_same
 from benchmark.load import Load
@@ -19,6 +22,8 @@ from benchmark.servers import Router, Server, start_router, start_simulator
 from benchmark.through_router import RouterTarget
 from benchmark.workloads import Workload
 from tokenway_pipeline.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 # Lets a router finish what it does after becoming ready, and after a reply's last byte.
 _SETTLE_SECONDS = 0.1
@@ -41,13 +46,32 @@ async def rehearse_launches(routers: Sequence[Router], model: Path) -> None:
                 pass
 
 
+async def try_both(
+    setup: Setup, row: str, round_number: int, trial: Callable[[Router], Awaitable[T]]
+) -> tuple[T, T]:
+    """Tokenway's result and SMG's. They take turns at going first."""
+    tokenway, smg = setup.tokenway, setup.smg
+    results = {}
+    for router in (smg, tokenway) if round_number % 2 else (tokenway, smg):
+        try:
+            results[router] = await trial(router)
+        except BenchmarkError as error:
+            error.args = (f"{row} through {router.name}: {error}",)
+            raise
+    return results[tokenway], results[smg]
+
+
 async def measure(workload: Workload, setup: Setup) -> Row:
     async with AsyncExitStack() as stack:
         simulators = [
             await stack.enter_async_context(start_simulator(setup.model, flags))
             for flags in workload.workers
         ]
-        direct = await stack.enter_async_context(aclosing(DirectTarget(simulators, setup.model)))
+        speaks_http = simulators[0].url.startswith("http")
+        direct = (
+            DirectHttpTarget(simulators) if speaks_http else DirectTarget(simulators, setup.model)
+        )
+        stack.push_async_callback(direct.aclose)
         contest = _Contest(workload, setup, simulators, direct)
         rounds = [await contest.play_round(number) for number in range(setup.rounds)]
     return Row(
@@ -59,7 +83,11 @@ class _Contest:
     """Every trial sends the same requests, to a new router and to simulators with empty caches."""
 
     def __init__(
-        self, workload: Workload, setup: Setup, simulators: Sequence[Server], direct: DirectTarget
+        self,
+        workload: Workload,
+        setup: Setup,
+        simulators: Sequence[Server],
+        direct: DirectTarget | DirectHttpTarget,
     ) -> None:
         self._workload = workload
         self._setup = setup
@@ -74,15 +102,9 @@ class _Contest:
         await load.run()
         expected = load.replies()
 
-        tokenway, smg = self._setup.tokenway, self._setup.smg
-        trials = {}
-        for router in (smg, tokenway) if number % 2 else (tokenway, smg):
-            try:
-                trials[router] = await self._try_router(router, expected)
-            except BenchmarkError as error:
-                error.args = (f"{self._workload.name} through {router.name}: {error}",)
-                raise
-        return Round(Latency.of(expected), trials[tokenway], trials[smg])
+        trial = partial(self._try_router, expected=expected)
+        trials = await try_both(self._setup, self._workload.name, number, trial)
+        return Round(Latency.of(expected), *trials)
 
     async def _try_router(self, router: Router, expected: Sequence[Reply]) -> Trial:
         profile = self._setup.profile if router is self._setup.tokenway else None

@@ -3,22 +3,33 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from statistics import median
+from typing import Any
 
-from benchmark.results import Latency, Percentiles, Results, Round, Row, Trial
+from benchmark.results import LargeRound, Latency, Percentiles, Results, Round, Row, Trial
 
-_ROUTERS: dict[str, Callable[[Round], Trial]] = {
+_MOST_REPLY_SIZES = 2
+_ROUTERS: dict[str, Callable[[Round | LargeRound], Any]] = {
     "Tokenway": attrgetter("tokenway"),
     "SMG": attrgetter("smg"),
 }
 
 
 def markdown(results: Results) -> str:
-    rows = results.rows
-    count = len(rows[0].rounds)
+    rows, large = results.rows, results.large_reply
+    count = len(rows[0].rounds if rows else large)
     heading = (
         f"Tokenway {results.tokenway_version} and SMG {results.smg_version}, on {results.machine}. "
         + ("One round." if count == 1 else f"Medians of {count} rounds, with the ratio's range.")
     )
+    parts = [heading, *results.caveats]
+    if rows:
+        parts += _workload_tables(rows)
+    if large:
+        parts.append(_large_reply_table(large))
+    return "\n\n".join(parts)
+
+
+def _workload_tables(rows: Sequence[Row]) -> list[str]:
     both = " / ".join(_ROUTERS)
     cpu = ["CPU per", *_ROUTERS, "Ratio", "Target"]
     cost = table(
@@ -34,7 +45,37 @@ def markdown(results: Results) -> str:
         ["Router", "Launch to ready", "Idle memory"],
         (_startup_line(name, list(map(trial, rounds))) for name, trial in _ROUTERS.items()),
     )
-    return "\n\n".join([heading, *results.caveats, cost, latency, startup])
+    return [cost, latency, startup]
+
+
+def _large_reply_table(rounds: Sequence[LargeRound]) -> str:
+    size, direct_gap = rounds[0].reply_bytes, median(each.direct_gap for each in rounds)
+    memory = [
+        median(trial(each).added_bytes for each in rounds) / size for trial in _ROUTERS.values()
+    ]
+    gaps = [
+        median(trial(each).longest_gap - each.direct_gap for each in rounds)
+        for trial in _ROUTERS.values()
+    ]
+    return table(
+        [f"`large-reply`: {megabytes(size)} relayed beside small streams", *_ROUTERS, "Target"],
+        [
+            [
+                "Peak memory that a reply adds, in reply sizes",
+                *(f"{multiple:.2f}" for multiple in memory),
+                _verdict(memory[0], _MOST_REPLY_SIZES),
+            ],
+            [
+                f"Added to the longest token gap ({direct_gap * 1e3:.0f} ms with no router)",
+                *(f"{gap * 1e3:+z.0f} ms" for gap in gaps),
+                "",
+            ],
+        ],
+    )
+
+
+def _verdict(figure: float, target: float) -> str:
+    return f"≤ {target}, {'met' if figure <= target else 'missed'}"
 
 
 def _cost_line(row: Row) -> list[str]:
@@ -46,7 +87,7 @@ def _cost_line(row: Row) -> list[str]:
         row.unit,
         *(_duration(median(trial.cpu_seconds_per_unit for trial in each)) for each in trials),
         f"**{median(ratios):.2f}**{spread}",
-        f"≤ {row.target}, {'met' if median(ratios) <= row.target else 'missed'}",
+        _verdict(median(ratios), row.target),
         " / ".join(megabytes(median(trial.peak_bytes for trial in each)) for each in trials),
         " / ".join(f"{median(trial.units_per_second for trial in each):,.0f}" for each in trials),
     ]

@@ -67,9 +67,26 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
+class LargeTrial:
+    added_bytes: int
+    """The router's peak during the large replies, less what it held before them."""
+    longest_gap: float
+    """Seconds between two tokens of any small stream."""
+
+
+@dataclass(frozen=True, slots=True)
+class LargeRound:
+    reply_bytes: int
+    direct_gap: float
+    tokenway: LargeTrial
+    smg: LargeTrial
+
+
+@dataclass(frozen=True, slots=True)
 class Results:
     tokenway_version: str
     smg_version: str
     machine: str
     caveats: list[str]
     rows: list[Row] = field(default_factory=list)
+    large_reply: list[LargeRound] = field(default_factory=list)

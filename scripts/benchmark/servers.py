@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
@@ -13,6 +14,7 @@ import aiohttp
 from benchmark.processes import LOOPBACK, Process, free_port
 
 MODEL_NAME = "bench"
+HTTP_WORKER = ("--protocol", "http")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,8 @@ async def start_simulator(
     ]
     with Process("the simulator", command) as process:
         ready_seconds = await process.wait_until(partial(_accepts_connections, port))
-        yield Server(process, f"grpc://{LOOPBACK}:{port}", port, ready_seconds)
+        scheme = "http" if HTTP_WORKER in pairwise(flags) else "grpc"
+        yield Server(process, f"{scheme}://{LOOPBACK}:{port}", port, ready_seconds)
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """Sends work to a router over HTTP. Each router gets the same bytes."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,18 @@ from benchmark.exchange import Ask, Content, Recording, Reply
 from benchmark.servers import MODEL_NAME
 
 _HEADERS = {"Content-Type": "application/json"}
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "search",
+        "description": "Search the documentation.",
+        "parameters": {
+            "type": "object",
+            "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}},
+            "required": ["query"],
+        },
+    },
+}
 
 
 def open_session(url: str) -> aiohttp.ClientSession:
@@ -23,8 +36,10 @@ def open_session(url: str) -> aiohttp.ClientSession:
     )
 
 
-async def record(http: aiohttp.ClientSession, path: str, request: bytes) -> Recording:
-    recording = Recording()
+async def record(
+    http: aiohttp.ClientSession, path: str, request: bytes, into: Recording | None = None
+) -> Recording:
+    recording = into or Recording()
     try:
         async with http.post(path, data=request) as response:
             if response.status != 200:
@@ -47,9 +62,10 @@ class RouterTarget:
         body = _chat_body(ask) if isinstance(ask.prompt, str) else _generate_body(ask)
         return msgspec.json.encode({"model": MODEL_NAME, "stream": ask.stream, **body})
 
-    async def send(self, ask: Ask, request: bytes) -> Recording:
+    async def send(self, ask: Ask, request: bytes, into: Recording | None = None) -> Recording:
+        """Give `into` to see the reply while it arrives."""
         path = "/v1/chat/completions" if isinstance(ask.prompt, str) else "/generate"
-        return await record(self._http, path, request)
+        return await record(self._http, path, request, into)
 
     def decode(self, ask: Ask, recording: Recording) -> Reply:
         body = recording.body
@@ -69,6 +85,8 @@ def _chat_body(ask: Ask) -> dict[str, Any]:
     }
     if ask.stop:
         body["stop"] = [ask.stop]
+    if ask.tools:
+        body["tools"] = [_TOOL]
     if ask.stream:
         body["stream_options"] = {"include_usage": True}
     return body
@@ -79,6 +97,7 @@ def _generate_body(ask: Ask) -> dict[str, Any]:
         "input_ids": ask.prompt,
         "sampling_params": {"max_new_tokens": ask.output_tokens},
         "return_logprob": ask.logprobs,
+        **({"return_routed_experts": True} if ask.routed_experts else {}),
     }
 
 
@@ -119,6 +138,7 @@ def _read_generate(body: Any) -> Content:
     # SMG wraps a single reply in an array.
     [reply] = body if isinstance(body, list) else [body]
     meta = reply["meta_info"]
+    experts = meta.get("routed_experts")
     return Content(
         meta["prompt_tokens"],
         meta["completion_tokens"],
@@ -126,4 +146,5 @@ def _read_generate(body: Any) -> Content:
         reply["text"],
         reply["output_ids"],
         [row[0] for row in meta.get("output_token_logprobs") or ()],
+        zlib.crc32(experts.encode()) if experts else None,
     )

@@ -21,8 +21,13 @@ def resident_bytes(pid: int) -> int:
 
 
 def peak_resident_bytes(pid: int) -> int:
-    """The kernel's high-water mark since launch, which misses no spike as sampling would."""
+    """The kernel's high-water mark since launch or a reset. Sampling would miss spikes."""
     return int(_sum_over_family(pid, lambda process: _status_bytes(process, "VmHWM")))
+
+
+def reset_peak(pid: int) -> None:
+    """Lowers the high-water mark to what is resident now."""
+    _sum_over_family(pid, lambda process: Path(f"/proc/{process.pid}/clear_refs").write_text("5"))
 
 
 def open_sockets(pid: int) -> int:
