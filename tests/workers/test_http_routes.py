@@ -57,6 +57,13 @@ async def test_chat_takes_ids_and_returns_meta_info(http):
     assert refusal["message"].startswith("return_meta_info:")
 
 
+async def test_tools_are_taken_only_where_they_could_change_nothing(http):
+    body = CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}]}
+    assert (await http.post("/v1/chat/completions", body, 400))["message"].startswith("tools:")
+    for reason in {"input_ids": PROMPT}, steer(script=[7]):
+        assert (await http.post("/v1/chat/completions", body | reason))["choices"]
+
+
 @pytest.mark.filterwarnings("ignore:deprecated")
 async def test_a_completion_echoes_and_scores_its_prompt(served):
     _, http, api = served

@@ -16,6 +16,16 @@ IdsOrBatch = list[Count | list[Count]]
 
 T = TypeVar("T")
 
+_UNMODELLED = (
+    "image_data",
+    "video_data",
+    "audio_data",
+    "input_embeds",
+    "session_params",
+    "token_ids_logprob_rows",
+    "custom_logit_processor",
+)
+
 
 class SharedSampling(Struct, kw_only=True):
     """The sampling parameters that have the same name on every route."""
@@ -94,6 +104,9 @@ class GenerateBody(SharedFields, kw_only=True):
     input_embeds: Any = None
     session_params: Any = None
     token_ids_logprob_rows: Any = None
+
+    def unmodelled_fields(self) -> tuple[str, ...]:
+        return tuple(field for field in _UNMODELLED if getattr(self, field))
 
 
 def read_body(raw: bytes, shape: type[T]) -> T:

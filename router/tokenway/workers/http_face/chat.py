@@ -18,12 +18,17 @@ from tokenway.workers.outputs import Row
 from tokenway_pipeline.tokenizer import Tokenizer
 
 _WHOLE_ONLY = ("return_meta_info", "return_token_ids", "return_prompt_token_ids")
+_TEMPLATE_INPUTS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 _IN_META_INFO = ("return_sampling_mask", "return_flat_raw_output_top_logprobs")
 
 
 class ChatBody(OpenAiBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     input_ids: list[Count] | None = None
+    tools: Any = None
+    chat_template_kwargs: Any = None
+    reasoning_effort: Any = None
+    continue_final_message: Any = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
@@ -40,13 +45,24 @@ class ChatBody(OpenAiBody, kw_only=True):
     return_flat_raw_sampling_mask_b64: bool = True
 
 
+class _ChatAsGenerate(GenerateBody, kw_only=True):
+    unrendered: tuple[str, ...]
+    """What the request has for the template, which is given the messages alone."""
+
+    def unmodelled_fields(self) -> tuple[str, ...]:
+        return super().unmodelled_fields() + self.unrendered
+
+
 def read_chat(raw: bytes, prompter: ChatPrompter) -> tuple[GenerateBody, "ChatShape"]:
     chat = read_body(raw, ChatBody)
     is_flat = chat.return_flat_raw_output_top_logprobs
-    body = chat.to_generate(
-        raw,
-        chat.max_tokens if chat.max_completion_tokens is None else chat.max_completion_tokens,
-        input_ids=prompter.prompt(chat.messages) if chat.input_ids is None else chat.input_ids,
+    limit = chat.max_tokens if chat.max_completion_tokens is None else chat.max_completion_tokens
+    prompt = prompter.prompt(chat.messages) if chat.input_ids is None else chat.input_ids
+    unrendered = _TEMPLATE_INPUTS if chat.input_ids is None else ()
+    body = _ChatAsGenerate(
+        **chat.generate_fields(raw, limit),
+        unrendered=tuple(field for field in unrendered if getattr(chat, field)),
+        input_ids=[*prompt],
         image_data=media_parts(chat.messages),
         return_logprob=chat.logprobs,
         top_logprobs_num=chat.top_logprobs,

@@ -24,9 +24,8 @@ class CompletionBody(OpenAiBody, kw_only=True):
 
 def read_completion(raw: bytes) -> tuple[GenerateBody, "CompletionShape"]:
     completion = read_body(raw, CompletionBody)
-    body = completion.to_generate(
-        raw,
-        completion.max_tokens,
+    body = GenerateBody(
+        **completion.generate_fields(raw, completion.max_tokens),
         **prompt_field("prompt", completion.prompt),
         return_logprob=completion.logprobs is not None,
         top_logprobs_num=completion.logprobs,

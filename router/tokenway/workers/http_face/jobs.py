@@ -24,22 +24,13 @@ from tokenway.workers.worker import Worker
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 _SEED_STRIDE = 0x9E3779B97F4A7C15
-_UNMODELLED = (
-    "image_data",
-    "video_data",
-    "audio_data",
-    "input_embeds",
-    "session_params",
-    "token_ids_logprob_rows",
-    "custom_logit_processor",
-)
 
 
 def make_job(order: Order, worker: Worker) -> Job:
     body, params = order.body, order.params
     sampling = _sampling(params, order.sample_index)
     _check_forms(order, sampling)
-    unmodelled = tuple(field for field in _UNMODELLED if getattr(body, field))
+    unmodelled = body.unmodelled_fields()
     has_store = "output_store" in worker.engine.abilities and not worker.settings.stock_protocol
     given_mode: MaskMode | None = order.own(body.sampling_logprobs_mode)
     mask_mode = given_mode or "selected"

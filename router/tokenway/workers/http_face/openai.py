@@ -12,7 +12,6 @@ from msgspec.structs import asdict
 from tokenway.workers.errors import RefusalError, RequestError
 from tokenway.workers.http_face.bodies import (
     Count,
-    GenerateBody,
     SamplingParams,
     SharedFields,
     SharedSampling,
@@ -44,7 +43,8 @@ class OpenAiBody(SharedSampling, kw_only=True):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
 
-    def to_generate(self, raw: bytes, max_tokens: int | None, **fields: Any) -> GenerateBody:
+    def generate_fields(self, raw: bytes, max_tokens: int | None) -> dict[str, Any]:
+        """The fields of `/generate` that both routes fill in the same way."""
         sampling = {name: getattr(self, name) for name in SharedSampling.__struct_fields__}
         params = SamplingParams(
             **sampling | self._format_constraint(),
@@ -52,9 +52,7 @@ class OpenAiBody(SharedSampling, kw_only=True):
             min_new_tokens=self.min_tokens,
             sampling_seed=self.seed,
         )
-        return GenerateBody(
-            **asdict(read_body(raw, SharedFields)), **fields, sampling_params=params
-        )
+        return asdict(read_body(raw, SharedFields)) | {"sampling_params": params}
 
     def _format_constraint(self) -> dict[str, Any]:
         match self.response_format:
