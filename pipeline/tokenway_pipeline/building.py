@@ -11,6 +11,7 @@ from tokenway_pipeline.engine import Bootstrap, EngineRequest, LogprobOptions
 from tokenway_pipeline.engine_http import RelayRequest
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ids import new_id
+from tokenway_pipeline.limits import MAX_SAMPLES
 from tokenway_pipeline.preparation.prepared import Relay, Sample
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.settings import TimeLimits
@@ -81,10 +82,12 @@ def _build_relay(relay: Relay, placement: Placement) -> Call:
         # The engine numbers the prompts of a batch, and newer ones abort by the whole id.
         abort_ids = [rid, *(f"{rid}_{i}" for i in range(relay.count) if relay.is_batch)]
     if first.role is Role.PREFILL:
-        each = [_bootstrap(first) for _ in range(relay.count)]
+        # With `n` above 1 the engine would repeat a list of rooms, but it counts on from one.
+        as_lists = relay.is_batch and relay.count == relay.prompts
+        each = [_bootstrap(first) for _ in range(relay.prompts if as_lists else 1)]
         for name in ("host", "port", "room"):
             values = [getattr(bootstrap, name) for bootstrap in each]
-            added[f"bootstrap_{name}"] = values if relay.is_batch or len(each) > 1 else values[0]
+            added[f"bootstrap_{name}"] = values if as_lists else values[0]
         if relay.adds_usage_on_a_pair:
             added["stream_options"] = {"include_usage": True}
     legs = []
@@ -107,7 +110,7 @@ def _bootstrap(prefill: Worker) -> Bootstrap:
     """The room is from 1 to 2³¹ − 1, and its remainder names the rank, as the engine expects."""
     ranks = 1 if prefill.dp_rank is None else prefill.profile.dp_size
     # Not from `random`: trainers seed it, and two routers would then share their rooms.
-    turn = 1 + int.from_bytes(os.urandom(8)) % (2**31 // ranks - 1)
+    turn = 1 + int.from_bytes(os.urandom(8)) % ((2**31 - MAX_SAMPLES) // ranks - 1)
     port = prefill.profile.bootstrap_port or DEFAULT_BOOTSTRAP_PORT
     return Bootstrap(prefill.host, port, turn * ranks + (prefill.dp_rank or 0))
 

@@ -1,10 +1,7 @@
 """The ways in which a request fails. Each becomes an error body in OpenAI's shape."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from tokenway_pipeline.fleet import Worker
+from typing import Any
 
 
 class TokenwayError(Exception):
@@ -52,7 +49,7 @@ class WorkerError(TokenwayError):
         super().__init__(
             status, message, code="worker_refused" if status < 500 else "worker_failed"
         )
-        self.workers: list[Worker] = []  # the ones to avoid in another try
+        self.worker_urls: list[str] = []  # the ones to avoid in another try
 
     @property
     def is_transient(self) -> bool:

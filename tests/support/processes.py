@@ -1,18 +1,26 @@
 """Real `tokenway` processes."""
 
+import itertools
+import os
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 TOKENWAY = [sys.executable, "-m", "tokenway"]
 
 
+# Below the ports that the kernel hands out, and apart from those of other test processes.
+_PORTS = itertools.count(12_000 + os.getpid() % 150 * 100)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return held.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError
 
 
 @contextmanager
@@ -25,11 +33,11 @@ def tokenway(*arguments, **options):
         process.communicate()
 
 
-def wait_until_ready(url, process, seconds=90):
+def wait_until_ready(url, process, seconds=90, path="/readiness"):
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline:
         try:
-            urllib.request.urlopen(url + "/readiness").close()
+            urllib.request.urlopen(url + path).close()
         except OSError:
             time.sleep(0.05)
         else:

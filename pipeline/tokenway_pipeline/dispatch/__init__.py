@@ -16,6 +16,8 @@ async def dispatch(call: Call, into: Sink, ticket: Ticket, limits: TimeLimits) -
         for leg in call.legs:
             attempt.open.append(start_leg(leg, attempt))
         into.begin(call, attempt.open[-1].call)
+        for part_id in filter(ticket.is_aborted, call.engine_ids):
+            attempt.abort(part_id)  # One prompt of a relayed batch, aborted while it waited.
         await attempt.outcome
     finally:
         ticket.listeners.remove(attempt.abort)

@@ -31,7 +31,7 @@ class RunningLeg:
             self._attempt.failed(self, error)
 
     def blame(self, error: WorkerError) -> None:
-        error.workers.append(self.worker)
+        error.worker_urls.append(self.worker.url)
         if error.status >= 500:
             self._health.failed(trial=self._is_trial)
         else:  # It answered, so it is well.
@@ -67,7 +67,7 @@ class _SampleLeg(RunningLeg):
             try:
                 self._sink.made_by(weight_version)
             except WorkerError as error:
-                error.workers.append(self.worker)
+                error.worker_urls.append(self.worker.url)
                 self._attempt.crashed(error)
 
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:

@@ -69,8 +69,9 @@ class Attempts:
 
     def recover(self, error: WorkerError, sink: Sink) -> Sink | None:
         """The sink to go on with, or None to start afresh. Raises the error if neither is right."""
-        for worker in error.workers:
-            self.failed[worker] = self.failed.get(worker, 0) + 1
+        for worker in self.job.pool.workers:
+            if worker.url in error.worker_urls:  # With all its ranks.
+                self.failed[worker] = self.failed.get(worker, 0) + 1
         rest = sink.remainder()
         if rest is not None and perf_counter() - self._began > _INNOCENT_AFTER_SECONDS:
             self._count = 0

@@ -70,6 +70,7 @@ class Relay:
     routing_key: str | None
     names_a_rank: bool  # the client's own choice stands
     is_batch: bool
+    prompts: int
     count: int  # of samples
     outputs: frozenset[str]  # the keys that the reply must hold
     experts_start: int

@@ -85,6 +85,7 @@ def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: P
         routing_key=request.headers.get(ROUTING_KEY_HEADER) or None,
         names_a_rank=fields.is_set("routed_dp_rank") or fields.is_set("data_parallel_rank"),
         is_batch=batch is not None,
+        prompts=len(batch or [None]),
         count=_sample_count(fields, route, batch),
         outputs=outputs,
         experts_start=start if isinstance(start, int) else 0,

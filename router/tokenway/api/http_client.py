@@ -94,10 +94,13 @@ class HttpClient:
         response = web.StreamResponse(status=self._status, headers=self._headers)
         response.content_length = self._length
         await response.prepare(self._request)
-        with suppress(ConnectionError):
+        try:
             for piece in filter(None, self._body):
                 await response.write(piece)
                 await asyncio.sleep(0)  # A client that reads fast must not hold up the others.
+        except (ConnectionError, ValueError):  # The client left, or a tensor could not be decoded.
+            if self._request.transport is not None:
+                self._request.transport.abort()
         return response
 
     def _end_stream(

@@ -52,7 +52,7 @@ class InferenceRoute:
             error = as_client_error(failure, request)
             if isinstance(error, WorkerError) and error.status >= 500:
                 # Without its message, in which a worker can quote the prompt.
-                urls = ", ".join(worker.url for worker in error.workers) or "a worker"
+                urls = ", ".join(error.worker_urls) or "a worker"
                 logger.warning("%s failed with status %d on %s", self._route, error.status, urls)
             return error
         return None

@@ -106,19 +106,19 @@ class Registry:
         if description.role not in (Role.REGULAR, worker.role) and description != known:
             logger.warning("%s runs as %s, not as %s", worker.url, description.role, worker.role)
         member.adopt(description, dp_aware=self._config.dp_aware)
-        # A weight update from disk renames the model, and must not split the pool.
+        # A weight update from disk renames an HTTP worker's model, and must not split its pool.
         earlier_pool = member.pool_name
-        if earlier_pool is None or not worker.health.answers_probes:
-            member.pool_name = self._pool_name(description)
+        if anew and not (worker.relays and worker.health.answers_probes):
+            member.pool_name = self._pool_name(member, description)
         if anew or description != known:
             for name in {earlier_pool, member.pool_name}:
                 self._regroup(name)
 
-    def _pool_name(self, description: Description) -> str:
+    def _pool_name(self, joining: Member, description: Description) -> str:
         """A worker that gives no name of its own joins those with its files, or the only pool."""
         name, path = description.model_name, description.model_path
         for member in self.members:
-            if (other := member.description) and member.pool_name:
+            if (other := member.description) and member.pool_name and member is not joining:
                 same_files = path == other.model_path and path in (name, other.model_name)
                 if name == other.model_name or (path and same_files):
                     return member.pool_name

@@ -22,7 +22,8 @@ class Sightings:
 
     def __init__(self, relay: Relay, *, stream: bool) -> None:
         each = relay.count if relay.route is Route.GENERATE and not stream else 1
-        self._due = dict.fromkeys(relay.outputs, each)
+        # The others can be asked for by some prompts of a batch alone.
+        self._due = {key: each if key in TENSOR_KEYS else 1 for key in relay.outputs}
         self._aborted = False
 
     def scan(self, piece: bytes) -> None:

@@ -7,6 +7,9 @@ import msgspec
 
 from tokenway_pipeline.errors import WorkerError
 
+# Stands for the `sglext` of an OpenAI reply, which the engine leaves out when it has no rows.
+SGLEXT_INDEX = -1
+
 
 @dataclass(frozen=True, slots=True)
 class Part:
@@ -44,7 +47,7 @@ def parts_of(document: Any) -> list[Part]:
         usage = _object(document, "usage") if len(choices) <= 1 else {}
         counts = (_count(usage, "prompt_tokens"), _count(usage, "completion_tokens"))
         ending = {"finish_reason": parts[0].finish} if parts else {}
-        parts.append(Part(-1, ending, sglext, *counts))
+        parts.append(Part(SGLEXT_INDEX, ending, sglext, *counts))
     return parts
 
 

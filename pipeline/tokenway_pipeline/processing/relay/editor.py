@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.preparation.prepared import Relay
 from tokenway_pipeline.processing.choice import encode
 from tokenway_pipeline.processing.relay.checks import check_part
@@ -36,6 +37,11 @@ class Editor:
         self._shelf = TensorShelf()
         self._merger = PairMerger(relay, self._shelf)
         self._sglext_event: Any = None
+        self._has_seen_sglext = False
+
+    @property
+    def keys_from_prefill(self) -> set[str]:
+        return self._merger.placed
 
     def read_prefill(self, pieces: list[bytes], *, stream: bool) -> bool:
         """Whether prefill was aborted. Raises the failure that its 200 may hide."""
@@ -63,6 +69,8 @@ class Editor:
     def edit_whole(self, pieces: list[bytes]) -> Iterator[bytes]:
         skeleton = self._shelf.lift(pieces)
         document = parse(skeleton)
+        if self._merger.has_sglext and isinstance(document, dict):
+            document["sglext"] = document.get("sglext") or {}
         self._merge_and_check(document, whole=True)
         return self._shelf.restore(encode(document) if self.merges else skeleton)
 
@@ -77,8 +85,10 @@ class Editor:
             if self.merges and isinstance(document.get("sglext"), dict) and not is_usage:
                 # Its rows cannot be placed without the token counts, which come next.
                 edited += self._release_sglext({})
-                self._sglext_event = document
+                self._sglext_event, self._has_seen_sglext = document, True
                 continue
+            if is_usage and self._merger.has_sglext and not self._has_seen_sglext:
+                self._sglext_event = {**document, "usage": None, "sglext": {}}
             edited += self._release_sglext(document["usage"] if is_usage else {})
             self._merge_and_check(document, whole=False)
             if not (is_usage and self.merges and self._relay.adds_usage_on_a_pair):
@@ -97,9 +107,12 @@ class Editor:
         return self._shelf.restore(b"data: %b\n\n" % encode(document))
 
     def _merge_and_check(self, document: Any, *, whole: bool) -> None:
-        faults = self._merger.merge(document) if self.merges else []
-        for part in parts_of(document):
-            faults += check_part(self._relay, part, self._shelf, whole=whole)
+        try:
+            faults = self._merger.merge(document) if self.merges else []
+            for part in parts_of(document):
+                faults += check_part(self._relay, part, self._shelf, whole=whole)
+        except (TypeError, LookupError, ValueError) as error:
+            raise WorkerError(502, f"the worker's reply has an unknown shape: {error}") from error
         for fault in faults:
             self._reply.mismatch(self._relay.id, *fault)
 

@@ -6,7 +6,7 @@ from typing import Any
 from tokenway_pipeline.errors import TokenwayError
 from tokenway_pipeline.preparation.prepared import Relay
 from tokenway_pipeline.processing.checks import Fault
-from tokenway_pipeline.processing.relay.documents import Part, parts_of
+from tokenway_pipeline.processing.relay.documents import SGLEXT_INDEX, Part, parts_of
 from tokenway_pipeline.processing.relay.tensors import TENSOR_KEYS, TensorShelf
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -19,6 +19,11 @@ class PairMerger:
         self._prefill: dict[int, dict[str, Any]] = {}  # by index, the fields to carry over
         self._prompt_tokens: dict[int, int] = {}
         self._echoed: set[int] = set()
+        self.placed: set[str] = set()  # the keys that prefill's reply has filled
+
+    @property
+    def has_sglext(self) -> bool:
+        return SGLEXT_INDEX in self._prefill
 
     def learn(self, documents: Iterable[Any]) -> None:
         """From prefill's whole reply, or from each of its events."""
@@ -47,7 +52,9 @@ class PairMerger:
         # A cumulative stream repeats them in each event. One of deltas has them in its first.
         ids = part.body.get("output_ids")
         if not isinstance(ids, list) or part.completion_tokens in (None, len(ids)):
-            part.meta.update({k: v for k, v in known.items() if k.startswith("input_")})
+            inputs = {key: value for key, value in known.items() if key.startswith("input_")}
+            part.meta.update(inputs)
+            self.placed.update(inputs)
         columns, prompt = part.body.get("logprobs"), known.get("logprobs")
         if isinstance(columns, dict) and prompt and part.index not in self._echoed:
             self._echoed.add(part.index)
@@ -61,11 +68,16 @@ class PairMerger:
         shelf, label = self._shelf, part.meta.get(key)
         own_size, prefill_size = shelf.size(label), shelf.size(known.get(key))
         if own_size is None:
-            if prefill_size is not None and part.completion_tokens == 1 and part.finish["type"]:
+            is_last = part.finish["type"] or part.index == SGLEXT_INDEX
+            if prefill_size is not None and part.completion_tokens == 1 and is_last:
                 part.meta[key] = known[key]  # Decode fed no token to the model.
+                self.placed.add(key)
             return None
         if prefill_size is None:
-            if not own_size and part.finish["type"] == "abort":
+            starts_after_prompt = key == "routed_experts" and (
+                self._relay.experts_start == part.prompt_tokens
+            )
+            if starts_after_prompt or (not own_size and part.finish["type"] == "abort"):
                 return None
             # Passing on decode's alone would give the trainer garbage, or rows out of place.
             cause = "the prefill worker did not return the prompt's rows"

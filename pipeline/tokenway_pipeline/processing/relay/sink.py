@@ -94,11 +94,12 @@ class RelaySink(Sink):
             self.reply.observer.tokens(*token_counts([counted[counted.rfind(b"data: {") :]]))
             return self._report_missing_outputs()
         self.reply.note_first_token()
-        self._report_missing_outputs()
         pieces = self._pieces
         counted_pieces = [p[p.rfind(b'"usage"') :] for p in pieces if b'"usage"' in p] or pieces
-        self.reply.observer.tokens(*token_counts(counted_pieces))
+        prompt, cached, completion = token_counts(counted_pieces)
+        self.reply.observer.tokens(prompt, cached, completion)
         body = self._editor.edit_whole(pieces) if self._editor.parses else iter(pieces)
+        self._report_missing_outputs(has_rows=prompt + completion - 1 != self._relay.experts_start)
         self.reply.client.set_head(*self._head)
         return self.reply.client.send(body, None if self._editor.merges else sum(map(len, pieces)))
 
@@ -131,10 +132,9 @@ class RelaySink(Sink):
             self._latest = (self._latest[1], events)
             self._show(events)
 
-    def _report_missing_outputs(self) -> None:
+    def _report_missing_outputs(self, *, has_rows: bool = True) -> None:
         for key, cause in self._sightings.faults():
-            # The merge of a whole reply, which brings these in, is still to come.
-            if not (self._editor.merges and not self._streams and key.startswith("input_")):
+            if key not in self._editor.keys_from_prefill and (has_rows or key != "routed_experts"):
                 self.reply.mismatch(self._relay.id, key, cause)
 
     def _finish_unanswered(self) -> None:

@@ -5,6 +5,7 @@ from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.ids import new_id
 
 TENSOR_KEYS = ("routed_experts", "indexer_topk")
@@ -58,6 +59,8 @@ class TensorShelf:
                     end = len(piece) if quote < 0 else quote
                     # Some JSON writers escape the slash.
                     tensor.pieces.append(piece[at:end].replace(b"\\", b""))
+                    if quote >= 0 and sum(map(len, tensor.pieces)) % 4:
+                        raise WorkerError(502, "a tensor in the worker's reply is not base64")
                     tensor = tensor if quote < 0 else None
                 at = end
         return b"".join(skeleton)
