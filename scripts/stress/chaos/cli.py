@@ -24,7 +24,10 @@ def main() -> int:
     print(f"{args.requests:,} requests for each router, seed {args.seed}.\n\n{markdown(outcomes)}")
     if args.json:
         write_json(args.json, outcomes)
-    return 0 if all(each.is_flawless for each in outcomes if each.router == "Tokenway") else 1
+    flawed = [each for each in outcomes if each.router == "Tokenway" and not each.is_flawless]
+    for each in flawed:
+        print(f"\nThe end of Tokenway's log, {each.layout}:\n{each.log_tail}", file=sys.stderr)
+    return 1 if flawed else 0
 
 
 def _parse_arguments() -> argparse.Namespace:

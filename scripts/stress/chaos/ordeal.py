@@ -69,6 +69,7 @@ class _Ordeal:
         outcome.after = await settled_holdings(router, self._fleet.servers, outcome.before)
         outcome.resumed = await read_metric(router, "tokenway_retries_total", kind="resume")
         outcome.restarted = await read_metric(router, "tokenway_retries_total", kind="restart")
+        outcome.log_tail = router.process.log_tail()
         return outcome
 
     async def _learn(self, http: aiohttp.ClientSession, number: int) -> None:

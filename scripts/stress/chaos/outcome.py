@@ -29,6 +29,7 @@ class Outcome:
     """Waves after which the router did not take every worker back in time."""
     before: Holdings | None = None
     after: Holdings | None = None
+    log_tail: str = ""
 
     @property
     def is_flawless(self) -> bool:
