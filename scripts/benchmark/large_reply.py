@@ -18,7 +18,7 @@ from tokenway_pipeline.tokenizer import Tokenizer
 
 LARGE_REPLY = "large-reply"
 
-_REPLIES = 2
+_REPLIES = 3
 _STREAMS = 16
 _DEADLINE_SECONDS = 60
 # Each worker's weight version is its name, which shows where a request went.
