@@ -5,10 +5,13 @@ import os
 import pickle
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
-from tests.support.processes import TOKENWAY, free_port, wait_until_ready
-from tests.support.simulators import simulator
+import pytest
+
+from tests.support.processes import TOKENWAY, free_port, tokenway, wait_until_ready
+from tests.support.simulators import read_output, simulator
 from tokenway.launch_router import RouterArgs
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/rl_loop.py"
@@ -66,3 +69,25 @@ def test_the_old_import_name_is_opt_in():
         finally:
             router.terminate()
     assert router.returncode == 0
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_a_default_simulator_serves_a_store_reference(tiny_model, protocol):
+    port, worker_port = free_port(), free_port()
+    sim = ["--engine", "sim", "--model-path", tiny_model, "--protocol", protocol]
+    flags = ["--worker-urls", f"{protocol}://127.0.0.1:{worker_port}", "--prometheus-port", 0]
+    body = (
+        b'{"input_ids": [1, 2, 3], "return_routed_experts": true, "return_outputs_via_store": true}'
+    )
+    with (
+        tokenway("worker", "--port", worker_port, *sim) as worker,
+        tokenway("serve", "--port", port, *flags) as router,
+    ):
+        wait_until_ready(f"http://127.0.0.1:{port}", router)
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/generate", body) as response:
+            ref = json.load(response)["meta_info"]["output_store_ref"]
+        assert ref["fields"] == {"routed_experts": {"dtype": "int32", "shape": [130, 4, 2]}}
+        assert read_output(ref, "routed_experts").shape == (130, 4, 2)
+        worker.terminate()
+        worker.wait(30)
+        assert not Path(ref["directory"]).exists()

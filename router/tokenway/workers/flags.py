@@ -102,7 +102,11 @@ SIMULATOR_FLAGS: dict[str, dict[str, Any]] = {
         "action": "store_true",
         "help": "as a decode worker, return wrong rows for the prompt too, like older engines",
     },
-    "--output-store-dir": {"metavar": "FOLDER", "help": "have an output store, and keep it there"},
+    "--output-store-dir": {
+        "metavar": "FOLDER",
+        "help": "where the output store is, or `none` for a build without one "
+        "(default: a temporary folder)",
+    },
     "--dp-size": _number(int, 1, 4096)
     | {"help": "ranks, each with its own cache, prefill queue and batch (default: 1)"},
     "--load-balance-method": {

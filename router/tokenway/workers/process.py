@@ -5,7 +5,9 @@ import asyncio
 import logging
 import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import fields
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import uvloop
@@ -27,16 +29,22 @@ logger = logging.getLogger(__name__)
 def run_worker(args: argparse.Namespace) -> int:
     settings = WorkerSettings(**_given(args, WorkerSettings))
     try:
-        uvloop.run(_serve_until_signalled(_load_engine(args, settings), settings))
+        with ExitStack() as stack:
+            uvloop.run(_serve_until_signalled(_load_engine(args, settings, stack), settings))
     except (StartupError, ModelNotFoundError, ModelFileError) as error:
         print(f"tokenway worker: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _load_engine(args: argparse.Namespace, settings: WorkerSettings) -> Engine:
+def _load_engine(args: argparse.Namespace, settings: WorkerSettings, stack: ExitStack) -> Engine:
     if args.engine == "sim":
-        return Simulator(settings, SimulatorSettings(**_given(args, SimulatorSettings)))
+        given = SimulatorSettings(**_given(args, SimulatorSettings))
+        if given.output_store_dir is None:
+            given.output_store_dir = stack.enter_context(TemporaryDirectory(prefix="tokenway-"))
+        elif given.output_store_dir == "none":
+            given.output_store_dir = None
+        return Simulator(settings, given)
     for flag, options in SIMULATOR_FLAGS.items():
         if options.get("dest", flag[2:].replace("-", "_")) in args:
             raise StartupError(f"{flag} is for the simulator, which needs --engine sim")
