@@ -1,0 +1,86 @@
+"""A tool that the request offers, and the types that its schema gives to each argument."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Schema = Mapping[str, Any]
+Types = frozenset[str]
+
+ANY_TYPE: Types = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+STRING: Types = frozenset({"string"})
+
+_TYPE_OF_VALUE = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+_TYPE_IMPLIED_BY = {"properties": "object", "items": "array"}
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    parameters: Schema | None = None
+    strict: bool = False
+
+    def types_of(self, argument: str) -> Types:
+        """The JSON types that an argument may have: all of them, if the schema does not say."""
+        root = self.parameters or {}
+        types = {
+            name
+            for holder in _branches(root, root)
+            for branch in _branches(_schema_of(argument, holder), root)
+            for name in _own_types(branch)
+        }
+        return ANY_TYPE & types or ANY_TYPE
+
+
+def _schema_of(argument: str, holder: Schema) -> object:
+    properties = holder.get("properties")
+    if isinstance(properties, Mapping) and argument in properties:
+        return properties[argument]
+    return holder.get("additionalProperties")
+
+
+def _branches(schema: object, root: Schema) -> Iterator[Schema]:
+    """The schema and all that it refers to or combines, once each, since references may loop."""
+    waiting, seen = [schema], set()
+    while waiting:
+        branch = waiting.pop()
+        if not isinstance(branch, Mapping) or id(branch) in seen:
+            continue
+        seen.add(id(branch))
+        yield branch
+        waiting.append(_resolve(branch.get("$ref"), root))
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            waiting += _as_list(branch.get(keyword))
+
+
+def _resolve(reference: object, root: Schema) -> object:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: object = root
+    for step in reference.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target
+
+
+def _own_types(schema: Schema) -> list[str]:
+    values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+    declared = schema.get("type")
+    types = (
+        [_TYPE_OF_VALUE.get(type(value), "string") for value in values]
+        or [name for name in (declared, *_as_list(declared)) if isinstance(name, str)]
+        or [name for keyword, name in _TYPE_IMPLIED_BY.items() if keyword in schema]
+    )
+    return [*types, "null"] if schema.get("nullable") is True else types
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
