@@ -1,0 +1,40 @@
+"""How model families write tool calls and reasoning: parsing it, and constraining it."""
+
+from tokenway_pipeline.formats.constraints import (
+    Constraint,
+    ConstraintError,
+    ConstraintKind,
+    GrammarEngine,
+    constrain_answer,
+    constrain_calls,
+)
+from tokenway_pipeline.formats.detection import detect_reasoning_format, detect_tool_format
+from tokenway_pipeline.formats.layout import ToolFormat
+from tokenway_pipeline.formats.parser import OutputParser
+from tokenway_pipeline.formats.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from tokenway_pipeline.formats.reasoning_formats import REASONING_FORMATS, ReasoningFormat
+from tokenway_pipeline.formats.tool_formats import TOOL_FORMATS, make_call_id
+from tokenway_pipeline.formats.tools import Tool
+
+__all__ = [
+    "REASONING_FORMATS",
+    "TOOL_FORMATS",
+    "CallArguments",
+    "CallStart",
+    "Constraint",
+    "ConstraintError",
+    "ConstraintKind",
+    "Content",
+    "GrammarEngine",
+    "OutputParser",
+    "Piece",
+    "Reasoning",
+    "ReasoningFormat",
+    "Tool",
+    "ToolFormat",
+    "constrain_answer",
+    "constrain_calls",
+    "detect_reasoning_format",
+    "detect_tool_format",
+    "make_call_id",
+]
