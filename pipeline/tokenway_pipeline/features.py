@@ -10,6 +10,9 @@ class Feature(Enum):
 
     CONSTRAINT = "a worker that has a tokenizer (not started with --skip-tokenizer-init)"
     MIN_TOKENS = "a worker with a tokenizer (not started with --skip-tokenizer-init)"
+    XGRAMMAR = "a worker with a tokenizer, whose grammar backend is xgrammar or llguidance"
+    LLGUIDANCE = "a worker with a tokenizer, whose grammar backend is llguidance"
+    DEFERRED_GRAMMAR = "a worker that holds a grammar back until the reasoning ends"
     ENGINE_HTTP = "an http:// worker"
     SEED = _EXTENDED.format("seed")
     ROUTED_EXPERTS = _EXTENDED.format("routed-experts")

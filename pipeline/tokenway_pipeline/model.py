@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tokenway_pipeline.chat_template import ChatTemplate
+from tokenway_pipeline.formats import ModelFormats
 from tokenway_pipeline.tokenizer import Tokenizer
 
 
@@ -12,6 +13,7 @@ class Model:
     name: str
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
+    formats: ModelFormats
     vocab_size: int
     eos_ids: frozenset[int]
     context_length: int  # prompt and output together

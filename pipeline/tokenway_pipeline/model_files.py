@@ -55,6 +55,16 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
     }
 
 
+def read_added_tokens(folder: Path) -> list[dict[str, Any]]:
+    """Those that tokenizer_config.json lists, in the order of their ids."""
+    path = folder / "tokenizer_config.json"
+    listed = read_json(path).get("added_tokens_decoder") or {}
+    try:
+        return [dict(listed[token_id]) for token_id in sorted(listed, key=int)]
+    except (TypeError, ValueError):
+        raise ModelFileError(f"{path}: `added_tokens_decoder` must map ids to tokens") from None
+
+
 def read_eos_ids(folder: Path) -> set[int]:
     ids: set[int] = set()
     for config in (read_config(folder), read_json(folder / "generation_config.json")):

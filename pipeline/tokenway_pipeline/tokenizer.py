@@ -7,9 +7,15 @@ from typing import Any, Generic, Self, TypeVar
 
 import tokenizers
 
-from tokenway_pipeline.model_files import ModelFileError, read_eos_ids, read_special_tokens
+from tokenway_pipeline.model_files import (
+    ModelFileError,
+    read_added_tokens,
+    read_eos_ids,
+    read_special_tokens,
+)
 
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 T = TypeVar("T")
@@ -36,6 +42,7 @@ class Tokenizer:
         self.named_tokens = named_tokens
         self.size: int = inner.get_vocab_size()
         added = inner.added_tokens if _COMPILES else inner.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_tokens: dict[int, str] = {
             token_id: token.content
             for token_id, token in added.items()
@@ -52,8 +59,9 @@ class Tokenizer:
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise ModelFileError(f"{folder} has no tokenizer.json")
+        added_tokens = read_added_tokens(folder)
         try:
-            inner = _open(path)
+            inner = _open(path, added_tokens)
         except Exception as error:  # The library raises bare `Exception`.
             raise ModelFileError(f"cannot load {path}: {error}") from error
         return cls(inner, read_special_tokens(folder), read_eos_ids(folder))
@@ -93,10 +101,19 @@ class Tokenizer:
         return text.encode()
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path, added_tokens: list[dict[str, Any]]) -> Any:
     """Load without the padding or truncation that some files carry over from training."""
     library: Any = tokenizers
     inner = library.Tokenizer.from_file(str(path))
+    # Some models list a token only in tokenizer_config.json. One that is known keeps its id.
+    inner.add_tokens(
+        [
+            library.AddedToken(
+                token["content"], **{f: token[f] for f in _TOKEN_FLAGS if f in token}
+            )
+            for token in added_tokens
+        ]
+    )
     if not _COMPILES:
         inner.no_padding()
         inner.no_truncation()

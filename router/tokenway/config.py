@@ -85,6 +85,12 @@ class RouterConfig:
     chat_template: str | None = option(
         None, MODEL, "a template to use in place of the model's", metavar="FILE"
     )
+    tool_call_parser: str | None = option(
+        None, MODEL, "the format of its tool calls; else told from the template", metavar="NAME"
+    )
+    reasoning_parser: str | None = option(
+        None, MODEL, "the format of its reasoning; else told from the template", metavar="NAME"
+    )
 
     retry_max_retries: int = option(5, RETRIES, "attempts at a request, the first included")
     retry_initial_backoff_ms: float = option(50.0, RETRIES, "pause before the second attempt")

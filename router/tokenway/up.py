@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import uvloop
 
@@ -14,6 +15,8 @@ from tokenway.config import RouterConfig
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
 from tokenway.server import Router, open_router, serve_until_signalled, set_up_process, stop_signals
+
+DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
 
 # The child's standard input closes when this process ends, even by SIGKILL. It then stops itself.
 _WORKER_MAIN = """
@@ -51,6 +54,8 @@ def run_up(config: RouterConfig, *, pair: bool) -> int:
     else:
         workers = [[*common, "--port", str(first)]]
         config = replace(config, worker_urls=[*config.worker_urls, f"grpc://127.0.0.1:{first}"])
+    if model == DEFAULT_MODEL and not config.chat_template:
+        config = replace(config, chat_template=str(DEFAULT_TEMPLATE))
     set_up_process(config)
     return uvloop.run(_run(replace(config, model_path=str(folder)), workers))
 

@@ -1,15 +1,15 @@
 """How model families write tool calls and reasoning: parsing it, and constraining it."""
 
 from tokenway_pipeline.formats.constraints import (
-    Constraint,
     ConstraintError,
-    ConstraintKind,
     GrammarEngine,
+    ReplyConstraint,
     constrain_answer,
     constrain_calls,
 )
 from tokenway_pipeline.formats.detection import detect_reasoning_format, detect_tool_format
 from tokenway_pipeline.formats.layout import ToolFormat
+from tokenway_pipeline.formats.model_formats import ModelFormats
 from tokenway_pipeline.formats.parser import OutputParser
 from tokenway_pipeline.formats.pieces import CallArguments, CallStart, Content, Piece, Reasoning
 from tokenway_pipeline.formats.reasoning_formats import REASONING_FORMATS, ReasoningFormat
@@ -21,15 +21,15 @@ __all__ = [
     "TOOL_FORMATS",
     "CallArguments",
     "CallStart",
-    "Constraint",
     "ConstraintError",
-    "ConstraintKind",
     "Content",
     "GrammarEngine",
+    "ModelFormats",
     "OutputParser",
     "Piece",
     "Reasoning",
     "ReasoningFormat",
+    "ReplyConstraint",
     "Tool",
     "ToolFormat",
     "constrain_answer",

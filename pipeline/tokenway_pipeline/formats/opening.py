@@ -60,6 +60,11 @@ def read_opening(
     return Opening(Phase.THINKING if reasoning.always_thinks else Phase.UNDECIDED)
 
 
+def holds_turn_start(prompt_tail: str) -> bool:
+    """Whether this much of a prompt is enough to read its opening from."""
+    return harmony.START in prompt_tail or _own_turn(prompt_tail) is not None
+
+
 def _own_turn(prompt_tail: str) -> str | None:
     turn = prompt_tail
     for marker in _TURN_STARTS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenway_pipeline.formats.constraints import Constraint
+from tokenway_pipeline.formats.constraints import ReplyConstraint
 from tokenway_pipeline.formats.layout import ToolFormat
 from tokenway_pipeline.formats.opening import read_opening
 from tokenway_pipeline.formats.pieces import Piece
@@ -31,7 +31,7 @@ class OutputParser:
         tools: Sequence[Tool],
         prompt_tail: str,
         *,
-        constraint: Constraint | None = None,
+        constraint: ReplyConstraint | None = None,
     ) -> None:
         opening = read_opening(reasoning, tool_format, prompt_tail)
         if constraint is not None:

@@ -7,8 +7,13 @@ from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.chat_constraints import settle_constraint
+from tokenway_pipeline.preparation.chat_output import (
+    markers_to_keep,
+    plan_parsing,
+    read_prompt_tail,
+)
 from tokenway_pipeline.preparation.extras import read_extras, read_meta_form
-from tokenway_pipeline.preparation.messages import render_chat
 from tokenway_pipeline.preparation.prepared import (
     ChatForm,
     CompletionForm,
@@ -22,6 +27,7 @@ from tokenway_pipeline.preparation.prompts import (
     read_prompt,
     read_prompts,
 )
+from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.sampling import (
     Length,
     for_sample,
@@ -31,6 +37,7 @@ from tokenway_pipeline.preparation.sampling import (
     to_json,
 )
 from tokenway_pipeline.preparation.target import Target
+from tokenway_pipeline.preparation.tools import read_offer
 from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest, OpenAIRequest
 
 _COMPLETION_MAX_TOKENS = 16
@@ -49,17 +56,34 @@ def prepare_chat(request: ChatRequest, target: Target, audit: Audit) -> Prepared
     for name in ("return_token_ids", "return_prompt_token_ids"):
         if request.stream and getattr(request, name):
             raise FieldError(name, "comes only with a whole chat reply, so it cannot be streamed")
+    model, offer = target.model, read_offer(request)
     if request.input_ids is None:
-        text = render_chat(request, target.model, audit)
-        prompt = read_prompt(text, "messages", target.model, add_special_tokens=False)
+        text = render_chat(request, offer, model.chat_template, audit)
+        prompt = read_prompt(text, "messages", model, add_special_tokens=False)
     else:
-        prompt = read_prompt(request.input_ids, "input_ids", target.model)
+        prompt = read_prompt(request.input_ids, "input_ids", model)
+    tail, parallel = read_prompt_tail(prompt, model), request.parallel_tool_calls
+    constraints, constraint = _constraints(request), None
+    if settled := settle_constraint(constraints, offer, parallel, tail, target, audit):
+        field, constraint = settled
+        constraints = {field: Constraint(constraint.kind, constraint.text)}
+    parsing = plan_parsing(request, offer, tail, constraint, model, audit)
     logprobs = LogprobOptions(top=request.top_logprobs) if request.logprobs else None
     common = _common_form(request, "chatcmpl", target, audit)
     samples = _samples(
-        request, common.id, [prompt], _length(request, None), logprobs, target, audit
+        request,
+        common.id,
+        [prompt],
+        _length(request, None),
+        logprobs,
+        target,
+        audit,
+        constraints,
+        require_reasoning=constraint is not None and constraint.require_reasoning,
+        format_markers=markers_to_keep(parsing, model),
     )
-    return Prepared(common.id, samples, request.stream, ChatForm(common), audit.warning_texts())
+    form = ChatForm(common, parsing)
+    return Prepared(common.id, samples, request.stream, form, audit.warning_texts())
 
 
 def prepare_completion(request: CompletionRequest, target: Target, audit: Audit) -> Prepared:
@@ -71,7 +95,9 @@ def prepare_completion(request: CompletionRequest, target: Target, audit: Audit)
         logprobs = LogprobOptions(prompt_start=0 if request.echo else None, top=request.logprobs)
     common = _common_form(request, "cmpl", target, audit)
     length = _length(request, _COMPLETION_MAX_TOKENS)
-    samples = _samples(request, common.id, prompts, length, logprobs, target, audit)
+    samples = _samples(
+        request, common.id, prompts, length, logprobs, target, audit, _constraints(request)
+    )
     form = CompletionForm(common, request.echo)
     return Prepared(common.id, samples, request.stream, form, audit.warning_texts())
 
@@ -104,17 +130,20 @@ def _samples(
     logprobs: LogprobOptions | None,
     target: Target,
     audit: Audit,
+    constraints: dict[str, Constraint],
+    *,
+    require_reasoning: bool = False,
+    format_markers: tuple[str, ...] = (),
 ) -> list[Sample]:
     model, lengths = target.model, [len(prompt.ids) for prompt in prompts]
     check_sample_count(len(prompts) * request.n, "n")
     length.check(max(lengths), model)
-    constraints = read_constraints(request)
-    if constraint := _response_constraint(request.response_format):
-        constraints["response_format"] = constraint
     extras = read_extras(request, request, min(lengths), audit)
     seed = _best_effort_seed(request.seed, target, audit)
-    sampling = read_sampling(request, length, constraints, model, audit, seed=seed)
-    stops = read_stops(request, model)
+    sampling = read_sampling(
+        request, length, constraints, model, audit, require_reasoning=require_reasoning, seed=seed
+    )
+    stops = read_stops(request, model, format_markers)
     return [
         Sample(
             id=reply_id,
@@ -165,6 +194,13 @@ def _includes_usage(request: OpenAIRequest, audit: Audit) -> bool:
         return False
     audit.review_extras(request.stream_options, "stream_options.")
     return request.stream_options.include_usage
+
+
+def _constraints(request: OpenAIRequest) -> dict[str, Constraint]:
+    constraints = read_constraints(request)
+    if constraint := _response_constraint(request.response_format):
+        constraints["response_format"] = constraint
+    return constraints
 
 
 def _response_constraint(response_format: dict[str, Any] | None) -> Constraint | None:

@@ -9,6 +9,7 @@ from msgspec import Raw
 from tokenway_pipeline.engine import Extras, LogprobOptions, Sampling
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
 from tokenway_pipeline.model import Model
 
 ROUTING_KEY_HEADER = "X-SMG-Routing-Key"
@@ -18,6 +19,9 @@ class Route(StrEnum):
     GENERATE = "/generate"
     CHAT = "/v1/chat/completions"
     COMPLETIONS = "/v1/completions"
+    # These are relayed only where the router has no tokenizer.
+    TOKENIZE = "/v1/tokenize"
+    DETOKENIZE = "/v1/detokenize"
     # These are only relayed, to single HTTP workers.
     EMBEDDINGS = "/v1/embeddings"
     ENCODE = "/encode"
@@ -53,6 +57,8 @@ class Stops:
     token_ids: frozenset[int]
     keep_stop: bool
     skip_special_tokens: bool
+    # A special token that occurs in one of these is never skipped: a parser needs it.
+    format_markers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,8 +145,22 @@ class OpenAIForm:
 
 
 @dataclass(frozen=True, slots=True)
+class Parsing:
+    """How a chat's text is split into reasoning, content and tool calls."""
+
+    reasoning: ReasoningFormat | None
+    tool_format: ToolFormat | None
+    tools: Sequence[Tool]
+    prompt_tail: str
+    constraint: ReplyConstraint | None
+    earlier_calls: int  # some formats number their ids through the whole conversation
+    always_has_content: bool  # trainers cannot take a null
+
+
+@dataclass(frozen=True, slots=True)
 class ChatForm:
     common: OpenAIForm
+    parsing: Parsing | None = None
 
 
 @dataclass(frozen=True, slots=True)

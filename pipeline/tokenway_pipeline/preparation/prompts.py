@@ -34,9 +34,7 @@ def read_prompt(
     given: str | list[int], field: str, model: Model, *, add_special_tokens: bool = True
 ) -> Prompt:
     if isinstance(given, str):
-        if len(given) > limits.MAX_CHARS_PER_TOKEN * model.context_length:
-            raise _too_long(field, f"{len(given)} characters", model)
-        prompt = Prompt(model.tokenizer.encode(given, add_special_tokens=add_special_tokens), given)
+        prompt = Prompt(encode_text(given, field, model, add_special_tokens), given)
     else:
         prompt = Prompt(given, None)
     if not prompt.ids:
@@ -47,6 +45,12 @@ def read_prompt(
     if prompt.text is None or model.tokenizer.size > model.vocab_size:
         check_ids(prompt.ids, field, model)
     return prompt
+
+
+def encode_text(text: str, field: str, model: Model, add_special_tokens: bool) -> list[int]:
+    if len(text) > limits.MAX_CHARS_PER_TOKEN * model.context_length:
+        raise _too_long(field, f"{len(text)} characters", model)
+    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def _too_long(field: str, size: str, model: Model) -> FieldError:

@@ -94,7 +94,7 @@ def for_sample(sampling: Sampling, index: int) -> Sampling:
     return replace(sampling, seed=(sampling.seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63)
 
 
-def read_stops(fields: SamplingFields, model: Model) -> Stops:
+def read_stops(fields: SamplingFields, model: Model, format_markers: tuple[str, ...] = ()) -> Stops:
     token_ids = frozenset() if fields.ignore_eos else model.eos_ids
     return Stops(
         # An empty string would match before the first token. Clients send it for "none".
@@ -102,6 +102,7 @@ def read_stops(fields: SamplingFields, model: Model) -> Stops:
         token_ids=token_ids.union(fields.stop_token_ids) if fields.stop_token_ids else token_ids,
         keep_stop=fields.no_stop_trim,
         skip_special_tokens=fields.skip_special_tokens,
+        format_markers=format_markers,
     )
 
 
@@ -118,14 +119,18 @@ def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _only_constraint(constraints: dict[str, Constraint], audit: Audit) -> Constraint | None:
-    if not constraints:
-        return None
-    first, *others = constraints
+def only_constraint_field(constraints: dict[str, Constraint]) -> str | None:
+    first, *others = constraints or [""]
     if others:
         raise FieldError(first, f"cannot be combined with {' or '.join(others)}")
-    audit.need(first, Feature.CONSTRAINT)
-    return constraints[first]
+    return first or None
+
+
+def _only_constraint(constraints: dict[str, Constraint], audit: Audit) -> Constraint | None:
+    if (field := only_constraint_field(constraints)) is None:
+        return None
+    audit.need(field, Feature.CONSTRAINT)
+    return constraints[field]
 
 
 def _checked_params(value: T, field: str, depth: int = 0) -> T:

@@ -46,9 +46,9 @@ class ChatChoice(OpenAIChoice):
     def events(self) -> bytes:
         events = b"" if self._before_text else self._open()
         if self._has_new_logprobs:
-            events += self._event({"content": self._take_text()}, self._take_logprobs())
+            events += self._event(self._take_delta(), self._take_logprobs())
         elif self._texts:
-            events += b"".join((self._before_text, encode(self._take_text()), self._after_text))
+            events += self._text_events()
         if self.finish is not None:
             events += self._event(self._hidden_states(), None, self._ending())
         return events
@@ -56,7 +56,7 @@ class ChatChoice(OpenAIChoice):
     def whole(self) -> dict[str, Any]:
         return {
             "index": self.sample.index,
-            "message": {"role": "assistant", "content": self._take_text()},
+            "message": {"role": "assistant", **self._take_message()},
             "logprobs": self._take_logprobs(),
             **self._ending(),
             **self._additions("response_token_ids"),
@@ -73,6 +73,17 @@ class ChatChoice(OpenAIChoice):
     ) -> bytes:
         choice = {"index": self.sample.index, "delta": delta, "logprobs": logprobs}
         return self._envelope.event(choice | (ending or {"finish_reason": None}))
+
+    def _text_events(self) -> bytes:
+        text = "".join(self._texts)  # Not by `_take_text`: this runs for every token.
+        self._texts.clear()
+        return b"".join((self._before_text, encode(text), self._after_text))
+
+    def _take_delta(self) -> dict[str, Any]:
+        return {"content": self._take_text()}
+
+    def _take_message(self) -> dict[str, Any]:
+        return self._take_delta()
 
     def _take_text(self) -> str:
         text = "".join(self._texts)

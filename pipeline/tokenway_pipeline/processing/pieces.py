@@ -23,20 +23,29 @@ def read_pieces(tokenizer: Tokenizer, stops: Stops) -> Pieces:
     markers: dict[int, bytes] = {}
     table = tokenizer.pieces
     if stops.skip_special_tokens:
-        for token_id, token in tokenizer.special_tokens.items():
+        for token_id, token in _skipped_tokens(tokenizer, stops.format_markers).items():
             if named := [string for string in strings if token.encode() in string]:
                 marker = markers[token_id] = _marker(len(markers))
                 strings |= {s.replace(token.encode(), marker): strings[s] for s in named}
-        table = _without_special_tokens(tokenizer, tuple(markers.items()))
+        table = _without_special_tokens(tokenizer, stops.format_markers, tuple(markers.items()))
     return Pieces(table, strings, bytes({s[0] for s in strings}), tuple(markers.values()))
 
 
 @lru_cache(maxsize=32)
+def _skipped_tokens(tokenizer: Tokenizer, format_markers: tuple[str, ...]) -> dict[int, str]:
+    return {
+        token_id: token
+        for token_id, token in tokenizer.special_tokens.items()
+        if not any(token in marker for marker in format_markers)
+    }
+
+
+@lru_cache(maxsize=32)
 def _without_special_tokens(
-    tokenizer: Tokenizer, markers: tuple[tuple[int, bytes], ...]
+    tokenizer: Tokenizer, format_markers: tuple[str, ...], markers: tuple[tuple[int, bytes], ...]
 ) -> TokenTable[bytes]:
     table = TokenTable(tokenizer.piece)
-    table.update(dict.fromkeys(tokenizer.special_tokens, b""))
+    table.update(dict.fromkeys(_skipped_tokens(tokenizer, format_markers), b""))
     table.update(markers)
     return table
 

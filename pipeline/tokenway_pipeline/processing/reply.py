@@ -20,6 +20,7 @@ from tokenway_pipeline.processing.choice import Choice, Shape, encode
 from tokenway_pipeline.processing.completion import CompletionChoice
 from tokenway_pipeline.processing.generate import GenerateShape
 from tokenway_pipeline.processing.openai import Envelope, OpenAIShape
+from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,8 @@ def _shape(form: Form, stream: bool, arrived: float) -> Shape[Any]:
             return GenerateShape(form, arrived)
         case ChatForm():
             kind = "chat.completion.chunk" if stream else "chat.completion"
-            return OpenAIShape(Envelope(form.common, kind, arrived, stream=stream), ChatChoice)
+            choice = partial(ParsedChatChoice, parsing=form.parsing) if form.parsing else ChatChoice
+            return OpenAIShape(Envelope(form.common, kind, arrived, stream=stream), choice)
         case CompletionForm():
             envelope = Envelope(form.common, "text_completion", arrived, stream=stream)
             return OpenAIShape(envelope, partial(CompletionChoice, echo=form.echo))

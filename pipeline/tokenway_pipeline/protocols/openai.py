@@ -1,7 +1,7 @@
 """OpenAI's chat and completions requests, with SGLang's additions."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NotRequired
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -18,6 +18,8 @@ from tokenway_pipeline.protocols.common import (
     TopCount,
     TrainerFields,
 )
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max"]
 
 
 class StreamOptions(Body):
@@ -60,28 +62,52 @@ class CompletionRequest(OpenAIRequest):
     ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {**OpenAIRequest.ENGINE_FIELDS, "suffix": None}
 
 
-@with_config(ConfigDict(strict=True, extra="allow"))
-class Message(TypedDict):
-    """A plain dict, since that is what a chat template reads."""
+# These stay plain dicts, since that is what a chat template reads.
+_OPEN = ConfigDict(strict=True, extra="allow")
 
+
+@with_config(_OPEN)
+class CalledFunction(TypedDict):
+    name: str
+    arguments: NotRequired[str | dict[str, Any] | None]
+
+
+@with_config(_OPEN)
+class ToolCall(TypedDict):
+    function: CalledFunction
+
+
+@with_config(_OPEN)
+class Message(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: NotRequired[str | list[dict[str, Any]] | None]
+    tool_calls: NotRequired[list[ToolCall] | None]
+    reasoning_content: NotRequired[str | None]
 
 
-class ChatRequest(OpenAIRequest):
+class Conversation(Body):
+    """The fields from which a chat's prompt is made."""
+
     messages: list[Message] = Field(fail_fast=True)
+    # Checked by hand: a model would reorder each tool's keys, and so change the prompt.
+    tools: list[dict[str, Any]] = Field(default_factory=list, fail_fast=True)
+    tool_choice: str | dict[str, Any] = "auto"
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: Effort | Annotated[float, Field(ge=0, le=1)] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+
+class ChatRequest(OpenAIRequest, Conversation):
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
     input_ids: TokenIds | None = None  # the prompt, in place of the rendered messages
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
     ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {
         **OpenAIRequest.ENGINE_FIELDS,
-        "tools": None,
-        "tool_choice": "auto",
-        "parallel_tool_calls": True,
-        "chat_template_kwargs": None,
-        "reasoning_effort": None,
-        "continue_final_message": False,
+        "stream_reasoning": True,
         "return_input_ids_in_sglext": False,
         "return_output_ids_in_sglext": False,
         "functions": None,

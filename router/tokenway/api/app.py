@@ -9,6 +9,7 @@ from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.inference import InferenceRoute
 from tokenway.api.responses import error_bodies
 from tokenway.api.status import StatusRoutes
+from tokenway.api.tokens import local_first
 from tokenway.api.workers import WorkerRoutes
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
@@ -29,13 +30,14 @@ def make_app(
     status = StatusRoutes(registry, exchanges)
     workers = WorkerRoutes(registry, config.worker_startup_timeout_secs)
     controls = ControlRoutes(registry, pipeline)
+    inference = {r: InferenceRoute(r, pipeline, metrics, exchanges) for r in Route}
     probes: Routes = [
         ("GET", "/health", status.alive),
         ("GET", "/liveness", status.alive),
         ("GET", "/readiness", status.readiness),
     ]
     serving: Routes = [
-        *(("POST", r.value, InferenceRoute(r, pipeline, metrics, exchanges).handle) for r in Route),
+        *(("POST", r.value, local_first(r, registry, run.handle)) for r, run in inference.items()),
         ("GET", "/v1/models", status.models),
         ("GET", "/v1/models/{name:.+}", status.model),
         ("GET", "/get_model_info", status.model_info),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from tokenway_pipeline.fleet import Profile, Role
 
@@ -19,6 +19,14 @@ class Description:
     sampling_defaults: Mapping[str, float]
     role: Role
     profile: Profile
+
+
+@runtime_checkable
+class TokenizerSource(Protocol):
+    """An adapter whose worker can send its tokenizer."""
+
+    async def tokenizer_archive(self) -> bytes:
+        """A zip archive of the files. Raises `ModelFileError`."""
 
 
 class Adapter(Protocol):

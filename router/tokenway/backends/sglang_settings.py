@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Role
 
 # The engine's longest prompt is this much shorter than its context.
@@ -37,6 +38,17 @@ def context_length(
 def role(server_args: Mapping[str, Any]) -> Role:
     mode = server_args.get("disaggregation_mode")
     return Role(mode) if mode in ("prefill", "decode") else Role.REGULAR
+
+
+def grammar_features(server_args: Mapping[str, Any]) -> set[Feature]:
+    backend = server_args.get("grammar_backend") or "xgrammar"
+    defers = server_args.get("constrained_decoding_start") == "after_reasoning"
+    has = {
+        Feature.XGRAMMAR: backend == "xgrammar",
+        Feature.LLGUIDANCE: backend == "llguidance",
+        Feature.DEFERRED_GRAMMAR: defers,
+    }
+    return {feature for feature in has if has[feature]}
 
 
 def sampling_defaults(text: str) -> dict[str, float]:

@@ -1,22 +1,32 @@
 """Loads each tokenizer, with the files beside it, once."""
 
 import asyncio
+import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from tokenway.backends.adapter import Adapter, TokenizerSource
 from tokenway.config import RouterConfig
+from tokenway.fleet.tokenizer_archive import unpack_tokenizer
 from tokenway.hub import ModelNotFoundError, locate
 from tokenway.options import ConfigError
 from tokenway_pipeline.chat_template import ChatTemplate
-from tokenway_pipeline.model_files import ModelFileError, read_config, read_text
+from tokenway_pipeline.chat_template.discovery import Sources, find_sources, read_sources
+from tokenway_pipeline.formats import REASONING_FORMATS, TOOL_FORMATS, ModelFormats
+from tokenway_pipeline.model_files import ModelFileError, read_config
 from tokenway_pipeline.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
+    formats: ModelFormats
     config: dict[str, Any]
 
 
@@ -25,6 +35,10 @@ class ModelFileCache:
         self._override = config.tokenizer_path or config.model_path
         self._override_flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
         self._template = _read_template(config.chat_template) if config.chat_template else None
+        self._tool_format = _known("--tool-call-parser", config.tool_call_parser, TOOL_FORMATS)
+        self._reasoning_format = _known(
+            "--reasoning-parser", config.reasoning_parser, REASONING_FORMATS
+        )
         self._loading: dict[str, asyncio.Task[ModelFiles]] = {}
 
     async def check_flags(self) -> None:
@@ -35,33 +49,64 @@ class ModelFileCache:
             except ModelFileError as error:
                 raise ConfigError(f"{self._override_flag}: {error}") from None
 
-    async def get(self, reported_path: str) -> ModelFiles:
+    async def get(self, reported_path: str, adapter: Adapter | None = None) -> ModelFiles:
         path = self._override or reported_path
         if path not in self._loading:
-            self._loading[path] = asyncio.create_task(asyncio.to_thread(self._load, path))
+            self._loading[path] = asyncio.create_task(self._obtain(path, adapter))
         try:
             return await asyncio.shield(self._loading[path])
         except ModelFileError:
             self._loading.pop(path, None)
             raise
 
-    def _load(self, path: str) -> ModelFiles:
+    async def _obtain(self, path: str, adapter: Adapter | None) -> ModelFiles:
         try:
-            folder = locate(path)
-        except ModelNotFoundError as error:
-            raise ModelFileError(str(error)) from None
-        tokenizer = Tokenizer.load(folder)
-        if self._template is None:
-            template = ChatTemplate.find(folder, tokenizer.named_tokens)
+            folder = await asyncio.to_thread(locate, path)
+        except ModelNotFoundError as absence:
+            if not isinstance(adapter, TokenizerSource):
+                raise ModelFileError(str(absence)) from None
+            try:
+                archive = await adapter.tokenizer_archive()
+                files = await asyncio.to_thread(self._load_archive, archive)
+            except ModelFileError as error:
+                raise ModelFileError(f"{absence}, and {error}") from None
+            logger.info("%s is not on this host, so a worker sent its tokenizer", path)
         else:
-            template = ChatTemplate(self._template, tokenizer.named_tokens)
-        return ModelFiles(tokenizer, template, read_config(folder))
+            files = await asyncio.to_thread(self._load, folder)
+        tools, reasoning = (
+            f.name if f else "none" for f in (files.formats.tools, files.formats.reasoning)
+        )
+        logger.info("%s: tool-call format %s, reasoning format %s", path, tools, reasoning)
+        return files
+
+    def _load_archive(self, archive: bytes) -> ModelFiles:
+        with TemporaryDirectory(prefix="tokenway-") as folder:
+            unpack_tokenizer(archive, Path(folder))
+            return self._load(Path(folder))
+
+    def _load(self, folder: Path) -> ModelFiles:
+        tokenizer = Tokenizer.load(folder)
+        sources = self._template or find_sources(folder)
+        template = ChatTemplate.of(sources, tokenizer.named_tokens) if sources else None
+        source = template.source + template.for_tools.source if template else ""
+        formats = ModelFormats.choose(source, self._tool_format, self._reasoning_format)
+        return ModelFiles(tokenizer, template, formats, read_config(folder))
 
 
-def _read_template(path: str) -> str:
+def _read_template(path: str) -> Sources:
     try:
-        source = read_text(Path(path))
-        ChatTemplate(source, {})
+        sources = read_sources(Path(path))
+        ChatTemplate.of(sources, {})
     except ModelFileError as error:
         raise ConfigError(f"--chat-template: {error}") from None
-    return source
+    return sources
+
+
+def _known(flag: str, name: str | None, names: Collection[str]) -> str | None:
+    if name in (None, "auto"):
+        return None
+    if name not in names:
+        raise ConfigError(
+            f"{flag}: {name!r} is unknown; these are known: {', '.join(sorted(names))}"
+        )
+    return name

@@ -22,6 +22,7 @@ def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -
         name=name,
         tokenizer=files.tokenizer,
         chat_template=files.chat_template,
+        formats=files.formats,
         vocab_size=_vocab_size(first.vocab_size, files),
         eos_ids=files.tokenizer.eos_ids | first.profile.eos_ids,
         context_length=context,

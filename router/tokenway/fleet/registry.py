@@ -80,6 +80,8 @@ class Registry:
                 raise ValueError(f"{url} is already a {known.worker.role} worker")
             known.given_bootstrap_port = bootstrap_port or known.given_bootstrap_port
             return known
+        if address.is_http and (self._config.tool_call_parser or self._config.reasoning_parser):
+            logger.warning("%s parses its own output: give it the parser flags too", url)
         adapter = connect(address, api_key, self._config)
         health = Health(self._config.breaker_settings())
         worker = Worker(url, address.host, role, adapter, address.is_http, health)
@@ -102,7 +104,7 @@ class Registry:
         known, worker = member.description, member.worker
         description = await member.adapter.describe(None if anew else known)
         if anew and not worker.relays:
-            member.files = await self._files.get(description.tokenizer_path)
+            member.files = await self._files.get(description.tokenizer_path, member.adapter)
         if description.role not in (Role.REGULAR, worker.role) and description != known:
             logger.warning("%s runs as %s, not as %s", worker.url, description.role, worker.role)
         member.adopt(description, dp_aware=self._config.dp_aware)

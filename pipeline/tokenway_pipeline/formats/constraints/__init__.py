@@ -2,17 +2,15 @@
 
 from tokenway_pipeline.formats.constraints.building import constrain_answer, constrain_calls
 from tokenway_pipeline.formats.constraints.constraint import (
-    Constraint,
     ConstraintError,
-    ConstraintKind,
     GrammarEngine,
+    ReplyConstraint,
 )
 
 __all__ = [
-    "Constraint",
     "ConstraintError",
-    "ConstraintKind",
     "GrammarEngine",
+    "ReplyConstraint",
     "constrain_answer",
     "constrain_calls",
 ]

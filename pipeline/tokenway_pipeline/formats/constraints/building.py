@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from tokenway_pipeline.engine import ConstraintKind
 from tokenway_pipeline.formats.constraints.call_schema import arguments_schema, calls_schema
 from tokenway_pipeline.formats.constraints.constraint import (
-    Constraint,
     ConstraintError,
-    ConstraintKind,
     GrammarEngine,
+    ReplyConstraint,
 )
 from tokenway_pipeline.formats.constraints.grammar import (
     Ebnf,
@@ -44,7 +44,7 @@ def constrain_calls(
     required: bool = False,
     name: str | None = None,
     parallel: bool = True,
-) -> Constraint | None:
+) -> ReplyConstraint | None:
     """The constraint for `tool_choice` auto, required or a `name`. None if none is needed."""
     if name is not None:
         tools = [tool for tool in tools if tool.name == name]
@@ -85,7 +85,7 @@ def constrain_answer(
     engine: GrammarEngine,
     kind: Literal["json_schema", "regex", "ebnf"],
     text: str,
-) -> Constraint:
+) -> ReplyConstraint:
     """The constraint for `response_format`, `regex` or `ebnf`. The reply will hold no calls."""
     answer: Node
     if kind == "json_schema":
@@ -115,7 +115,7 @@ class _Writer:
     tool_format: ToolFormat | None
     engine: GrammarEngine
 
-    def after_reasoning(self, opening: Opening, answer: Node) -> Constraint:
+    def after_reasoning(self, opening: Opening, answer: Node) -> ReplyConstraint:
         if self.reasoning is None or opening.phase is Phase.ANSWERING:
             return self.write(answer)
         thoughts = (Until(self.reasoning.close), _NEWLINES)
@@ -127,9 +127,9 @@ class _Writer:
             return self.write(answer, deferred=True)
         return self.write((thoughts, answer))
 
-    def write(self, node: Node, *, deferred: bool = False) -> Constraint:
+    def write(self, node: Node, *, deferred: bool = False) -> ReplyConstraint:
         kind, text = self._spell(node)
-        return Constraint(kind, text, deferred, self.tool_format)
+        return ReplyConstraint(kind, text, deferred, self.tool_format)
 
     def _spell(self, node: Node) -> tuple[ConstraintKind, str]:
         match node:

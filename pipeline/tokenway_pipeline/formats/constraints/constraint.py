@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tokenway_pipeline.engine import ConstraintKind
 from tokenway_pipeline.formats.layout import ToolFormat
-
-ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 
 
 class ConstraintError(ValueError):
@@ -23,7 +22,7 @@ class GrammarEngine:
 
 
 @dataclass(frozen=True, slots=True)
-class Constraint:
+class ReplyConstraint:
     kind: ConstraintKind
     text: str
     # Whether the worker must hold it back until the think block closes.

@@ -15,6 +15,7 @@ from tokenway.backends.background import BackgroundCalls
 from tokenway.backends.grpc_errors import worker_error
 from tokenway.backends.sglang_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_grpc.extension import read_announcement
+from tokenway.backends.tokenizer_download import download_tokenizer
 from tokenway.backends.transports.choices import TRANSPORTS
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.grpcio import GrpcioTransport
@@ -55,7 +56,11 @@ class SglangGrpcAdapter:
             role=settings.role(args),
             profile=Profile(
                 features=(announced or frozenset())
-                | (_TOKENIZER_FEATURES if has_tokenizer else frozenset()),
+                | (
+                    _TOKENIZER_FEATURES | settings.grammar_features(args)
+                    if has_tokenizer
+                    else frozenset()
+                ),
                 weight_version=info.weight_version or "default",
                 eos_ids=frozenset(info.eos_token_ids),
                 context_length=settings.context_length(
@@ -72,6 +77,9 @@ class SglangGrpcAdapter:
         answer = await self._call("HealthCheck", request, pb.HealthCheckResponse, timeout)
         if not answer.healthy:
             raise WorkerError(503, f"the worker says that it is unhealthy: {answer.message}")
+
+    async def tokenizer_archive(self) -> bytes:
+        return await download_tokenizer(self._control, SERVICE + "GetTokenizer")
 
     async def flush_cache(self) -> None:
         request = common_pb2.FlushCacheRequest()

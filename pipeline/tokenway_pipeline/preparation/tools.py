@@ -1,0 +1,64 @@
+"""Reads which tools a request offers, and whether it demands a call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.formats import Tool
+from tokenway_pipeline.protocols.openai import Conversation
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    tools: tuple[Tool, ...] = ()  # empty where `tool_choice` is none
+    required: bool = False
+    name: str | None = None  # of the one tool that must be called
+
+
+_NO_TOOLS = Offer()
+_OPTIONAL_FIELDS: dict[str, tuple[type, str]] = {
+    "description": (str, "a string"),
+    "parameters": (dict, "a JSON schema, as an object"),
+    "strict": (bool, "true or false"),
+}
+
+
+def read_offer(chat: Conversation) -> Offer:
+    tools: dict[str, Tool] = {}
+    for index, entry in enumerate(chat.tools):
+        tool = _read_tool(entry, f"tools[{index}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise FieldError(f"tools[{index}].function.name", f"{tool.name[:80]!r} is given twice")
+    offered = tuple(tools.values())
+    match chat.tool_choice:
+        case "none":
+            return _NO_TOOLS
+        case "auto":
+            return Offer(offered) if offered else _NO_TOOLS
+        case "required" if offered:
+            return Offer(offered, required=True)
+        case "required":
+            raise FieldError("tool_choice", "is 'required', but there are no tools")
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name not in tools:
+                raise FieldError(
+                    "tool_choice", f"names {name[:80]!r}, which is not among the tools"
+                )
+            return Offer(offered, required=True, name=name)
+    named = '{"type": "function", "function": {"name": "…"}}'
+    cause = f"must be none, auto, required or like {named}"
+    raise FieldError("tool_choice", cause, code="unsupported_parameter")
+
+
+def _read_tool(entry: dict[str, Any], field: str) -> Tool:
+    if entry.get("type", "function") != "function":
+        raise FieldError(f"{field}.type", "must be function", code="unsupported_parameter")
+    function = entry.get("function")
+    if not isinstance(function, dict):
+        raise FieldError(f"{field}.function", "must be an object")
+    if not isinstance(function.get("name"), str) or not function["name"]:
+        raise FieldError(f"{field}.function.name", "must be a string, and not empty")
+    for key, (kind, in_words) in _OPTIONAL_FIELDS.items():
+        if function.get(key) is not None and not isinstance(function[key], kind):
+            raise FieldError(f"{field}.function.{key}", f"must be {in_words}")
+    return Tool(function["name"], function.get("parameters"), bool(function.get("strict")))

@@ -1,0 +1,25 @@
+"""`/v1/tokenize` and `/v1/detokenize`: answered here, or by an HTTP worker."""
+
+import asyncio
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tokenway.api.responses import json_response
+from tokenway.api.warnings import warning_headers
+from tokenway_pipeline.fleet import Fleet
+from tokenway_pipeline.preparation.prepared import Route
+from tokenway_pipeline.tokenizing import LOCAL_ROUTES, answer_locally
+
+
+def local_first(route: Route, fleet: Fleet, relay: Handler) -> Handler:
+    if route not in LOCAL_ROUTES:
+        return relay
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        answer = await asyncio.to_thread(answer_locally, route, await request.read(), fleet.pools)
+        if answer is None:
+            return await relay(request)
+        return json_response(answer.body, headers=warning_headers(route.value, answer.warnings))
+
+    return handle
