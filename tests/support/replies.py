@@ -9,12 +9,28 @@ def add_up_chat(events):
         assert choice["finish_reason"] is None, "an event came after the finish reason"
         part = dict(part)
         for key, value in part.pop("delta").items():
-            choice["message"][key] = choice["message"].get(key, "") + value
+            if key == "tool_calls":
+                _add_up_calls(choice["message"].setdefault(key, []), value)
+            else:
+                choice["message"][key] = choice["message"].get(key, "") + value
         if logprobs := part.pop("logprobs"):
             choice["logprobs"] = choice["logprobs"] or {"content": [], "refusal": None}
             choice["logprobs"]["content"] += logprobs["content"]
         choice |= part
     return [choices[index] for index in sorted(choices)]
+
+
+def _add_up_calls(calls, deltas):
+    for delta in deltas:
+        if delta["index"] == len(calls):
+            first = {"id": delta["id"], "type": delta["type"]}
+            calls.append({**first, "function": dict(delta["function"])})
+        else:
+            assert (delta.keys(), delta["function"].keys()) == (
+                {"index", "function"},
+                {"arguments"},
+            )
+            calls[delta["index"]]["function"]["arguments"] += delta["function"]["arguments"]
 
 
 def add_up_completion(events):

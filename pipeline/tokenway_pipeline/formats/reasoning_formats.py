@@ -38,7 +38,9 @@ _ALIASES: Mapping[ReasoningFormat, tuple[str, ...]] = {
     ReasoningFormat("kimi", "◁think▷", "◁/think▷"): (),
     ReasoningFormat("kimi_k2", ended_by=_KIMI_CALLS): ("kimi_k25",),
     ReasoningFormat("kimi_thinking", always_thinks=True, ended_by=_KIMI_CALLS): (),
-    ReasoningFormat("minimax", always_thinks=True): ("minimax-append-think",),
+    ReasoningFormat("minimax", always_thinks=True, ended_by="<minimax:tool_call>"): (
+        "minimax-append-think",
+    ),
     ReasoningFormat("mistral", "[THINK]", "[/THINK]", reopens=True): (),
     ReasoningFormat("gemma4", "<|channel>thought", "<channel|>", reopens=True): (),
     ReasoningFormat("gpt-oss", "", "", channel_markers=harmony.MARKERS): ("harmony",),

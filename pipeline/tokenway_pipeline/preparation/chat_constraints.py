@@ -61,7 +61,14 @@ def settle_constraint(
             constraint = ReplyConstraint(answer.kind, answer.text, deferred, tool_format)
         else:
             constraint = constrain_answer(
-                reasoning, tool_format, prompt_tail, engine, answer.kind, answer.text
+                reasoning,
+                tool_format,
+                prompt_tail,
+                engine,
+                answer.kind,
+                answer.text,
+                offer.tools,
+                parallel=parallel,
             )
     except ConstraintError as error:
         raise FieldError(field, str(error)) from None

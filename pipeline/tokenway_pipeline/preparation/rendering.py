@@ -25,7 +25,7 @@ def render_chat(
         )
     template = template.for_tools if offer.tools else template
     messages = prepare_messages(chat.messages, template.habits, audit)
-    tools = _tools(chat, template) if offer.tools else None
+    tools = prepare_tools(chat, template) if offer.tools else None
     variables = _variables(chat, template, audit)
     if chat.continue_final_message:
         text = _render_unfinished(template, messages, tools, variables)
@@ -38,7 +38,7 @@ def render_chat(
     return text
 
 
-def _tools(chat: Conversation, template: ChatTemplate) -> list[dict[str, Any]]:
+def prepare_tools(chat: Conversation, template: ChatTemplate) -> list[dict[str, Any]]:
     """As the client wrote them, since most templates print each as JSON."""
     tools = []
     for tool in chat.tools:

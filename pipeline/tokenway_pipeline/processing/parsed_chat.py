@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from tokenway_pipeline.engine import Finish
 from tokenway_pipeline.formats import (
     CallArguments,
@@ -71,8 +73,9 @@ class ParsedChatChoice(ChatChoice):
     def _add_frame(
         self, key: type | int, piece: Content | Reasoning | CallArguments
     ) -> tuple[bytes, bytes]:
-        before, _, after = self._event(self._delta([piece])).rpartition(b":" + encode(piece.text))
-        frame = self._frames[key] = (before + b":", after)
+        blank = msgspec.structs.replace(piece, text="")
+        before, _, after = self._event(self._delta([blank])).rpartition(b'""')
+        frame = self._frames[key] = (before, after)
         return frame
 
     def _delta(self, pieces: list[Piece]) -> dict[str, Any]:

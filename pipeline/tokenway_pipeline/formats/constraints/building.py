@@ -23,7 +23,11 @@ from tokenway_pipeline.formats.constraints.grammar import (
 )
 from tokenway_pipeline.formats.constraints.harmony_turn import harmony_turn
 from tokenway_pipeline.formats.constraints.lark import lark_grammar
-from tokenway_pipeline.formats.constraints.native_calls import json_arguments, optional_calls
+from tokenway_pipeline.formats.constraints.native_calls import (
+    calls_or,
+    json_arguments,
+    optional_calls,
+)
 from tokenway_pipeline.formats.constraints.structural_tag import structural_tag
 from tokenway_pipeline.formats.layout import ToolFormat
 from tokenway_pipeline.formats.opening import Opening, Phase, read_opening
@@ -85,17 +89,29 @@ def constrain_answer(
     engine: GrammarEngine,
     kind: Literal["json_schema", "regex", "ebnf"],
     text: str,
+    tools: Sequence[Tool] = (),
+    *,
+    parallel: bool = True,
 ) -> ReplyConstraint:
-    """The constraint for `response_format`, `regex` or `ebnf`. The reply will hold no calls."""
+    """The constraint for `response_format`, `regex` or `ebnf`.
+
+    Calls to `tools` may take the answer's place, except that `ebnf` leaves no room for them.
+    """
     answer: Node
     if kind == "json_schema":
         answer = Json(_schema(text))
     else:
         answer = Regex(text) if kind == "regex" else Ebnf(text)
     opening = read_opening(reasoning, tool_format, prompt_tail)
+    tools = () if kind == "ebnf" else tools
     if opening.harmony:
-        writer = _Writer(REASONING_FORMATS["gpt-oss"], None, engine)
-        return writer.write(harmony_turn(opening.phase, answer, {}))
+        calls = TOOL_FORMATS["gpt-oss"] if tools else None
+        arguments = {tool.name: json_arguments(tool) for tool in tools}
+        writer = _Writer(REASONING_FORMATS["gpt-oss"], calls, engine)
+        return writer.write(harmony_turn(opening.phase, answer, arguments))
+    if tools and tool_format is not None and tool_format.layouts:
+        either = calls_or(answer, tool_format, tools, parallel=parallel)
+        return _Writer(reasoning, tool_format, engine).after_reasoning(opening, either)
     return _Writer(reasoning, None, engine).after_reasoning(opening, answer)
 
 

@@ -45,7 +45,15 @@ def optional_calls(tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: 
         return FreeText(triggers)
     first_characters = re.escape("".join(opener[0] for opener in tool_format.by_opener))
     prose = (Regex(rf"[^ \t\r\n{first_characters}]"), FreeText(triggers))
-    return OneOf((*((run.lead, run.after(run.lead)) for run in runs), prose))
+    return calls_or(prose, tool_format, tools, parallel=parallel)
+
+
+def calls_or(
+    other: Node, tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: bool
+) -> Node:
+    """An answer that is calls from its first character, or else `other`."""
+    runs = [_Run(layout, tools, parallel) for layout in tool_format.layouts]
+    return OneOf((*((run.lead, run.after(run.lead)) for run in runs), other))
 
 
 def json_arguments(tool: Tool) -> Json:
