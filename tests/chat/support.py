@@ -16,7 +16,7 @@ TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- "<|im_start|>assistant\n" }}
-    {%- if enable_thinking is defined %}<think>{{ "" if enable_thinking else "</think>" }}{% endif %}
+    {%- if enable_thinking is defined %}<think>{{ "</think>" if not enable_thinking }}{% endif %}
 {%- endif %}"""
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [

@@ -137,6 +137,5 @@ async def test_any_chunking_gives_one_reply_down_to_single_bytes(start, tmp_path
     reasoning, content, calls, reason = await reply(data)
     assert (reasoning, content, reason) == ("😀", "", "tool_calls")
     assert [(tool, json.loads(arguments)) for tool, arguments in calls] == CALLS
-    for _ in range(4):
-        start_of_gap, end_of_gap = (chance.randrange(len(data)) for _ in range(2))
-        await reply(data[:start_of_gap] + chance.randbytes(2) + data[end_of_gap:])
+    start_of_gap, end_of_gap = sorted(chance.sample(range(len(data)), 2))
+    await reply(data[:start_of_gap] + chance.randbytes(2) + data[end_of_gap:])

@@ -50,7 +50,8 @@ async def test_a_template_gets_parts_text_arguments_and_developer_if_it_asks(sta
 
 async def test_a_fussy_template_gets_what_it_lacks(start_with):
     cluster = await start_with(
-        "{% for t in tools or [] %}{{ t.function.name + ':' + t.function.description }};{% endfor %}"
+        "{% for t in tools or [] %}{{ t.function.name + ':' + t.function.description }};"
+        "{% endfor %}"
         "{% for m in messages %}{{ raise_exception('both') if m.content and m.thinking }}"
         "{{ m.thinking or m.content }}{{ m.tool_calls[0].function.arguments.values() | join "
         "if m.tool_calls }};{% endfor %}"

@@ -1,3 +1,6 @@
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
 from tests.chat.support import THINKING, TOOLS, WARNING, prompt_for
 from tests.support.clusters import HELLO
 
@@ -44,3 +47,17 @@ async def test_they_need_the_key(start):
     for path, body in [(TOKENIZE, {"prompt": "a"}), (DETOKENIZE, {"tokens": [5]})]:
         assert (await cluster.post(path, body)).status == 401
         await cluster.whole(path, body, headers={"Authorization": "Bearer k"})
+
+
+async def test_an_http_worker_answers_for_itself(start, caplog):
+    async def answer(request):
+        return web.json_response({"path": request.path, "model_path": "m"})
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", answer)
+    async with TestServer(app) as worker:
+        cluster = await start(count=0, tool_call_parser="qwen")
+        await cluster.whole("/workers", {"url": f"http://127.0.0.1:{worker.port}"})
+        assert "parses its own output" in caplog.text
+        for path in (TOKENIZE, DETOKENIZE):
+            assert (await cluster.whole(path, {"prompt": "a"}))["path"] == path

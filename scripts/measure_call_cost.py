@@ -1,0 +1,67 @@
+"""Shows that a tool call's cost is linear: the CPU for 100 kB of arguments, and for 1 MB.
+
+Each token goes alone through the stop decoder, the parser and the event writer. No socket is used.
+"""
+
+import json
+from time import process_time
+
+from tokenway.hub import DEFAULT_MODEL, locate
+from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.formats import ModelFormats
+from tokenway_pipeline.model import Model
+from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.openai import prepare_chat
+from tokenway_pipeline.preparation.prepared import ChatForm, Sample
+from tokenway_pipeline.preparation.target import Target
+from tokenway_pipeline.processing.openai import Envelope
+from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
+from tokenway_pipeline.processing.stop_decoder import StopDecoder
+from tokenway_pipeline.protocols.openai import ChatRequest
+from tokenway_pipeline.tokenizer import Tokenizer
+
+LINE = 'if size < limits["most"]: print("fits")  # naïve\n'
+TOOL = {"name": "write", "parameters": {"properties": {"text": {"type": "string"}}}}
+# One format for each way of writing a string: as JSON, between tags, and in quotes of its own.
+CALLS = {
+    "qwen": lambda text: f"<tool_call>{json.dumps({'name': 'write', 'arguments': {'text': text}})}",
+    "qwen3_coder": lambda text: f"<function=write><parameter=text>{text}</parameter></function>",
+    "gemma4": lambda text: f'<|tool_call>call:write{{text:<|"|>{text}<|"|>}}<tool_call|>',
+}
+
+
+def seconds_for(tokenizer: Tokenizer, name: str, size: int) -> float:
+    model = Model(
+        name="measured",
+        tokenizer=tokenizer,
+        chat_template=None,
+        formats=ModelFormats.choose("", name, "qwen3"),
+        vocab_size=tokenizer.size,
+        eos_ids=tokenizer.eos_ids,
+        context_length=2**30,
+        max_prompt_length=1,
+        sampling_defaults={},
+    )
+    request = ChatRequest(messages=[], input_ids=[0], tools=[{"function": TOOL}], stream=True)
+    prepared = prepare_chat(request, Target(Pool(model.name), model, None), Audit())
+    sample, form = prepared.jobs[0], prepared.form
+    assert isinstance(sample, Sample) and isinstance(form, ChatForm) and form.parsing
+    envelope = Envelope(form.common, "chat.completion.chunk", 0.0, stream=True)
+    decoder, choice = StopDecoder(sample), ParsedChatChoice(sample, envelope, form.parsing)
+    ids = tokenizer.encode(CALLS[name](LINE * (size // len(LINE))), add_special_tokens=False)
+    began, streamed = process_time(), 0
+    for token_id in ids:
+        choice.add(decoder.feed([token_id]), [token_id], None)
+        streamed += b'"arguments"' in choice.events()
+    seconds = process_time() - began
+    assert streamed > len(ids) / 2, "the arguments did not stream"
+    return seconds
+
+
+if __name__ == "__main__":
+    loaded = Tokenizer.load(locate(DEFAULT_MODEL))
+    for format_name in CALLS:
+        small, large = (seconds_for(loaded, format_name, size) for size in (100_000, 1_000_000))
+        print(
+            f"{format_name:12} 100 kB {small:.2f} s, 1 MB {large:.2f} s: {large / small:.1f} times"
+        )

@@ -1,0 +1,70 @@
+"""The official client runs a tool loop against `tokenway up` and the real model."""
+
+import json
+import subprocess
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.support.processes import free_port, tokenway, wait_until_ready
+from tokenway.hub import DEFAULT_MODEL, locate
+from tokenway.up import DEFAULT_TEMPLATE
+from tokenway_pipeline.chat_template import ChatTemplate
+
+pytestmark = pytest.mark.timeout(600)
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Oslo", "Rome"]
+
+
+class Report(pydantic.BaseModel):
+    sky: Literal["snow", "sun"]
+
+
+@pytest.fixture
+def client():
+    port = free_port()
+    with tokenway("up", "--port", port, "--prometheus-port", 0, stdout=subprocess.DEVNULL) as up:
+        wait_until_ready(f"http://127.0.0.1:{port}", up, seconds=500)
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-") as client:
+            yield client
+
+
+def test_parse_and_stream_run_a_two_turn_loop(client):
+    tools = [openai.pydantic_function_tool(Weather, name="weather")]
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    asked = {"model": "any", "messages": messages, "tools": tools, "temperature": 0}
+    asked["max_tokens"] = 60
+
+    demand = {"tool_choice": "required", "parallel_tool_calls": False}
+    with client.chat.completions.stream(**asked, **demand) as stream:
+        kinds = [event.type for event in stream]
+        [first] = stream.get_final_completion().choices
+    [call] = first.message.tool_calls
+    assert (first.finish_reason, call.function.parsed_arguments.city) == ("tool_calls", "Oslo")
+    assert kinds.count("tool_calls.function.arguments.delta") > 2
+
+    messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "snow"}]
+    second = client.chat.completions.parse(**asked, response_format=Report, tool_choice="none")
+    assert second.choices[0].message.parsed == Report(sky="snow")
+
+    sent = json.loads(json.dumps(messages, default=lambda message: message.model_dump()))
+    ids = client.post("/tokenize", body={"messages": sent}, cast_to=object)["tokens"]
+    prompt = client.post("/detokenize", body={"tokens": ids}, cast_to=object)["text"]
+    assert len(ids) == second.usage.prompt_tokens
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in prompt
+    assert "The tool returned: snow" in prompt
+
+
+def test_plain_chats_render_as_with_the_models_own_template():
+    original = ChatTemplate.find(locate(DEFAULT_MODEL), {})
+    ours = ChatTemplate(DEFAULT_TEMPLATE.read_text(), {})
+    for roles in ("user", "system", "system user", "user assistant user", "user system assistant"):
+        messages = [{"role": role, "content": f" {role} é\n"} for role in roles.split()]
+        for variables in ({}, {"add_generation_prompt": False}):
+            assert ours.render(messages, None, variables) == original.render(
+                messages, None, variables
+            )
