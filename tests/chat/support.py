@@ -1,7 +1,11 @@
 """A model that thinks and calls tools, played by the simulator."""
 
+from dataclasses import replace
+
 from tests.support.clusters import CHAT, HELLO, control
 from tests.support.replies import add_up_chat
+from tokenway.backends.sglang_settings import grammar_features
+from tokenway_pipeline.features import Feature
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TEMPLATE = """\
@@ -32,6 +36,13 @@ WARNING = "X-Tokenway-Warning"
 def tokenizer_of(cluster):
     [pool] = cluster.router.registry.pools.values()
     return pool.model.tokenizer
+
+
+def report(cluster, **server_args):
+    """As if the workers had reported these settings."""
+    features = frozenset({Feature.CONSTRAINT, *grammar_features(server_args)})
+    for member in cluster.router.registry.members:
+        member.worker.profile = replace(member.worker.profile, features=features)
 
 
 def saying(cluster, text, **controls):

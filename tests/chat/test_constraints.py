@@ -1,7 +1,6 @@
 """What the worker is asked to enforce, and how the constrained reply is read."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -13,23 +12,15 @@ from tests.chat.support import (
     TOOLS,
     prompt_for,
     reply_to,
+    report,
 )
 from tests.support.clusters import CHAT, HELLO
-from tokenway.backends.sglang_settings import grammar_features
-from tokenway_pipeline.features import Feature
 
 FORECAST = [("forecast", '{"city": "Tromsø"}')]
 NAMED = {"type": "function", "function": {"name": "forecast"}}
 NO_THINKING = {"reasoning_effort": "none"}
 BACKWARDS = {"type": "object", "properties": {"z": {"type": "integer"}, "a": {"type": "integer"}}}
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"schema": BACKWARDS}}}
-
-
-def report(cluster, **server_args):
-    """As if the workers had reported these settings."""
-    features = frozenset({Feature.CONSTRAINT, *grammar_features(server_args)})
-    for member in cluster.router.registry.members:
-        member.worker.profile = replace(member.worker.profile, features=features)
 
 
 def sent(cluster):
