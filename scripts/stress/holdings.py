@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 _POLL_SECONDS = 0.1
 _IDLE_READINGS = 5
-_PATIENCE_SECONDS = 10
+# Enough for the aborts of 10,000 streams that hang up at once.
+_PATIENCE_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
