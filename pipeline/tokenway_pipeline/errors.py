@@ -57,6 +57,11 @@ class WorkerError(TokenwayError):
         return self.status in (408, 429, 500, 502, 503, 504)
 
 
+class StallError(WorkerError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(504, f"the worker sent nothing for {seconds:g} s")
+
+
 class RelayedError(WorkerError):
     """An HTTP worker's own error response, which the client gets as it is."""
 

@@ -29,13 +29,13 @@ class Health:
         return self._answers_probes
 
     def set_probe_verdict(self, alive: bool) -> None:
-        if alive and not self._answers_probes and self._ejected:
-            # It was down and is back, so one good request is proof enough.
-            self._next_trial, self._passed_trials = 0.0, 2**31
+        if alive and not self._answers_probes:
+            # It was down and is back, which explains the requests that failed.
+            self._ejected, self.failures, self._next_trial = False, 0, 0.0
         self._answers_probes = alive
         self._update()
 
-    def may_take_trial(self, *, despite_probes: bool) -> bool:
+    def may_take_trial(self, *, despite_probes: bool = False) -> bool:
         if self._breaker is None or not (self._answers_probes or despite_probes):
             return False
         return perf_counter() >= self._next_trial

@@ -130,3 +130,19 @@ async def test_comments_keep_an_idle_stream_open(start, protocol):
     assert answer.text.startswith(": keep-alive\n\n")
     assert answer.events[-1] == "[DONE]"
     assert (await cluster.whole("/generate", SHORT))["output_ids"]
+
+
+async def test_a_silent_prefill_worker_strands_nobody_and_ejects_no_decode_worker(start):
+    sims = [{"prefill_tokens_per_second": 0.001}, {}, {}, {}]
+    flags = {"first_token_timeout_secs": 2, "cb_failure_threshold": 1}
+    cluster = await start("pair", count=2, sim=sims, policy="round_robin", **flags)
+    await asyncio.gather(*(cluster.whole("/generate", SHORT) for _ in range(20)))
+    assert all(is_healthy(cluster, worker) for worker in cluster.workers[1:])
+
+
+async def test_an_ejected_fleet_turns_ready_again_without_a_request(start):
+    flags = {"cb_failure_threshold": 1, "cb_timeout_duration_secs": 0.1, "disable_retries": True}
+    cluster = await start(sim={"faults": [Fault("refuse")]}, **flags)
+    await cluster.post("/generate", SHORT)
+    assert not is_healthy(cluster, cluster.worker)
+    await until(cluster.router.registry.is_ready)

@@ -1,6 +1,7 @@
 """Nothing is lost between a client and an HTTP worker, in either direction."""
 
 import base64
+import gc
 import json
 import random
 
@@ -8,6 +9,8 @@ import pytest
 
 from tests.support.clusters import CHAT, COMPLETIONS
 from tests.support.scripted_worker import scripted_worker
+from tests.support.simulators import until
+from tokenway_pipeline.processing.sink import Sink
 
 NUMBERS = ["0", "-0.0", "1.0", "1E+2", "9223372036854775807", "-36893488147419103232", "1e-400"]
 STRINGS = ['""', '"é😀"', '"\\u00e9\\ud83d\\ude00\\/"', '"a\\"b,\\\\"', '"\\"id\\":\\"x\\""']
@@ -204,3 +207,17 @@ async def test_relayed_tokens_are_counted(start):
     await cluster.whole(COMPLETIONS, {"prompt": [5], "max_tokens": 1})
     assert await cluster.metric("tokenway_tokens_total", kind="prompt") == 5
     assert await cluster.metric("tokenway_tokens_total", kind="completion") == 8
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_finished_request_is_freed_without_a_collection(start, protocol, layout, stream):
+    cluster = await start(layout, sim={"protocol": protocol})
+    body = {"input_ids": [5], "stream": stream, "return_routed_experts": True}
+    gc.collect()
+    gc.disable()
+    try:
+        assert (await cluster.post("/generate", body)).status == 200
+        await cluster.get("/health")
+        await until(lambda: not any(isinstance(thing, Sink) for thing in gc.get_objects()))
+    finally:
+        gc.enable()

@@ -22,4 +22,5 @@ async def dispatch(call: Call, into: Sink, ticket: Ticket, limits: TimeLimits) -
     finally:
         ticket.listeners.remove(attempt.abort)
         attempt.close()
+        into.end()
     into.finish(aborted=attempt.aborted)

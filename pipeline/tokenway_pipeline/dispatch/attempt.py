@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.engine_http import RelayBackend
-from tokenway_pipeline.errors import TokenwayError, WorkerError
+from tokenway_pipeline.errors import StallError, TokenwayError, WorkerError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.settings import TimeLimits
@@ -76,7 +76,7 @@ class Attempt:
             self._await_last_messages()
 
     def finished(self, leg: "RunningLeg", *, aborted: bool) -> None:
-        self.open.remove(leg)
+        self._drop(leg)
         leg.worker.health.succeeded()
         if aborted:  # The other leg would wait for this one in vain.
             self.abort()
@@ -86,7 +86,7 @@ class Attempt:
             self._await_last_messages()
 
     def failed(self, leg: "RunningLeg", error: WorkerError) -> None:
-        self.open.remove(leg)
+        self._drop(leg)
         if self.aborted:  # Some servers answer an abort with an error.
             if not self.open:
                 self._settle()
@@ -100,8 +100,15 @@ class Attempt:
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        while self.open:
-            self.open.pop().call.cancel()
+            self._timer = None
+        for leg in self.open[::-1]:
+            leg.call.cancel()
+            self._drop(leg)
+
+    def _drop(self, leg: "RunningLeg") -> None:
+        self.open.remove(leg)
+        # The call refers back to its leg, and a cycle would keep the reply until a collection.
+        del leg.call
 
     def _settle(self, error: Exception | None = None) -> None:
         if not self.outcome.done():
@@ -143,8 +150,9 @@ class Attempt:
         patience = limits.between_tokens if self.has_output else limits.first_token
         if (left := self.heard + patience - now) > 0:
             return self._check_clock_in(min(left, limits.between_tokens, self._request_time()))
-        error = WorkerError(504, f"the worker sent nothing for {patience:g} s")
+        error = StallError(patience)
         # Before the first token, either leg of a pair can be the one that keeps the other waiting.
-        for leg in self.open[-1:] if self.has_output else self.open:
-            leg.blame(error)
+        suspects = self.open[-1:] if self.has_output else self.open
+        for leg in suspects:
+            leg.blame(error, is_certain=len(suspects) == 1)
         return self._settle(error)

@@ -30,9 +30,11 @@ class RunningLeg:
         if self in self._attempt.open:
             self._attempt.failed(self, error)
 
-    def blame(self, error: WorkerError) -> None:
+    def blame(self, error: WorkerError, *, is_certain: bool = True) -> None:
         error.worker_urls.append(self.worker.url)
-        if error.status >= 500:
+        if not is_certain:
+            self._health.suspected.set()
+        elif error.status >= 500:
             self._health.failed(trial=self._is_trial)
         else:  # It answered, so it is well.
             self._pass_trial()
@@ -83,7 +85,7 @@ class _SampleLeg(RunningLeg):
             self._attempt.crashed(error)
             return
         sink.seconds += perf_counter() - began
-        if sink.stop is not None and ids:
+        if sink.stop is not None and ids and self in self._attempt.open:
             self._attempt.stopped(self, engine_stops_too=self._engine_stops_at(sink.stop))
 
     def on_finish(self, finish: Finish) -> None:

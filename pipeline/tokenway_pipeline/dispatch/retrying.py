@@ -7,7 +7,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Self
 
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.errors import StallError, WorkerError
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.processing.sink import Sink
@@ -80,7 +80,8 @@ class Attempts:
             raise error
         if rest is not None and (sink.has_shown or self._has_sound_worker(rest)):
             self.job, kept = rest, sink
-        elif not sink.has_shown and self._within_budget():
+        # A stalled job has waited out a time limit, so it floods nobody.
+        elif not sink.has_shown and (isinstance(error, StallError) or self._within_budget()):
             self.job, kept = _for_another_try(self._original), None
         else:
             raise error

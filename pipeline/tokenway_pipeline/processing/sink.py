@@ -33,6 +33,10 @@ class Sink(ABC):
         """A new attempt. `source` is the leg that generates."""
         self._source, self.held_back = source, False
 
+    def end(self) -> None:
+        """The attempt is over, well or badly."""
+        self._source = None
+
     @abstractmethod
     def waits_for(self, role: Role) -> bool:
         """Whether this leg's last message holds something that the reply needs."""

@@ -60,7 +60,8 @@ class Registry:
 
     def is_ready(self) -> bool:
         return any(
-            can_serve(worker for worker in pool.workers if worker.healthy)
+            # Only a request can restore an ejected worker, and an unready router gets none.
+            can_serve(w for w in pool.workers if w.healthy or w.health.may_take_trial())
             for pool in self.pools.values()
         )
 

@@ -12,6 +12,7 @@ from tokenway_pipeline.processing.relay.tensors import TENSOR_KEYS, TensorShelf
 # A quote inside a JSON string is escaped, so generated text can match none of these.
 _ABORT = re.compile(rb'"(?:type|finish_reason)"\s*:\s*"abort"')
 _COUNT = re.compile(rb'_tokens"\s*:\s*(\d+)')
+_USAGE_BYTES = 1024
 _COUNTED = (b'"prompt_tokens"', b'"cached_tokens"', b'"completion_tokens"')
 
 
@@ -45,11 +46,16 @@ def _present(key: str) -> re.Pattern[bytes]:
     return re.compile(rb'"%b(?:_(?:val_)?flat(?:_b64)?)?"\s*:\s*[^\sn]' % key.encode())
 
 
-def token_counts(pieces: Iterable[bytes]) -> list[int]:
+def token_counts(route: Route, pieces: Iterable[bytes]) -> list[int]:
     """The prompt, cached and completion tokens that these pieces report."""
+    pieces = [piece for piece in pieces if b'"' in piece]  # The rest lie inside a tensor.
+    if route is not Route.GENERATE:  # A choice's `meta_info` would count them again.
+        starts = [(i, piece.rfind(b'"usage"')) for i, piece in enumerate(pieces)]
+        i, at = max((start for start in starts if start[1] >= 0), default=(len(pieces), 0))
+        pieces = [b"".join(pieces[i : i + 2])[at : at + _USAGE_BYTES]]
     totals = [0, 0, 0]
     for piece in pieces:
-        for index, key in enumerate(_COUNTED if b'"' in piece else ()):
+        for index, key in enumerate(_COUNTED):
             at = -1
             while (at := piece.find(key, at + 1)) >= 0:
                 if count := _COUNT.match(piece, at + len(key) - len(b'_tokens"')):

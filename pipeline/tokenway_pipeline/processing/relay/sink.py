@@ -91,12 +91,12 @@ class RelaySink(Sink):
         self._release_events()
         if self._streams:
             counted = next((events for events in self._latest[::-1] if b"_tokens" in events), b"")
-            self.reply.observer.tokens(*token_counts([counted[counted.rfind(b"data: {") :]]))
+            last_event = counted[counted.rfind(b"data: {") :]
+            self.reply.observer.tokens(*token_counts(self._relay.route, [last_event]))
             return self._report_missing_outputs()
         self.reply.note_first_token()
-        pieces = self._pieces
-        counted_pieces = [p[p.rfind(b'"usage"') :] for p in pieces if b'"usage"' in p] or pieces
-        prompt, cached, completion = token_counts(counted_pieces)
+        pieces, self._pieces = self._pieces, []
+        prompt, cached, completion = token_counts(self._relay.route, pieces)
         self.reply.observer.tokens(prompt, cached, completion)
         body = self._editor.edit_whole(pieces) if self._editor.parses else iter(pieces)
         self._report_missing_outputs(has_rows=prompt + completion - 1 != self._relay.experts_start)
