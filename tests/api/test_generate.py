@@ -139,6 +139,7 @@ async def test_scoring_gives_one_row_for_the_next_token(single):
     reply = await single.whole("/generate", {**body, "sampling_params": {"max_new_tokens": 0}})
     [row] = reply["meta_info"]["output_token_ids_logprobs"]
     assert [entry[1] for entry in row] == [7, 8]
+    assert reply["meta_info"]["input_token_ids_logprobs"] == []
 
 
 async def test_a_stream_is_cumulative(cluster):

@@ -60,8 +60,10 @@ class MetaInfo:
             meta["resumed"] = choice.resumed
         for name, column in self._columns.items():
             meta[name] = column.take(keep=keep)
-        if choice.sample.logprobs:
+        if options := choice.sample.logprobs:
             meta["output_token_logprobs_length"] = self._logprob_count
+            if options.token_ids and options.prompt_start is None:
+                meta["input_token_ids_logprobs"] = []
         if self._flat_input:
             meta |= self._flat_input
             self._flat_input = self._flat_input if keep else {}

@@ -108,6 +108,7 @@ class MetaInfo(BaseModel):
     output_token_logprobs_length: int | None = None
     input_top_logprobs: list[list[TokenLogprob] | None] | None = None
     output_top_logprobs: list[list[TokenLogprob] | None] | None = None
+    input_token_ids_logprobs: list[list[TokenLogprob] | None] | None = None
     output_token_ids_logprobs: list[list[TokenLogprob] | None] | None = None
     resumed: int | None = None  # how often another worker took over
     routed_experts: str | None = None  # base64 of int32, rows x layers x top-k
