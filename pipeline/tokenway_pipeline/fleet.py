@@ -7,6 +7,8 @@ from typing import Protocol
 
 from tokenway_pipeline.engine import Backend
 from tokenway_pipeline.engine_http import RelayBackend
+from tokenway_pipeline.estimates.backlog import Backlog, SpeedMeter
+from tokenway_pipeline.estimates.cache import CacheModel
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.health import Health
 from tokenway_pipeline.model import Model
@@ -30,6 +32,8 @@ class Profile:
     max_prompt_length: int | None = None
     bootstrap_port: int | None = None
     dp_size: int = 1
+    cache_tokens: int | None = None  # of each rank
+    prefill_batch: int | None = None  # the tokens that it prefills in one step
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +50,20 @@ class Worker:
     profile: Profile = field(default_factory=Profile)
     load: int = 0  # engine requests in flight from this router
     last_picked: int = 0  # the number of the selection that last chose it
+    own_tokens: int = field(default=0, init=False)  # in the prompts of those requests
+    # What its last load report showed beyond this router's own requests.
+    other_requests: int = field(default=0, init=False)
+    other_tokens: int = field(default=0, init=False)
+    cache: CacheModel = field(default_factory=CacheModel, init=False)
+    backlog: Backlog = field(default_factory=Backlog, init=False)
+
+    @property
+    def requests(self) -> int:
+        return self.load + self.other_requests
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.own_tokens + self.other_tokens
 
     @property
     def healthy(self) -> bool:
@@ -60,6 +78,14 @@ class Pool:
     model: Model | None = None  # None where every worker tokenizes for itself
     relays: bool = False  # whether some worker does
     workers: list[Worker] = field(default_factory=list)
+    prefill_speed: SpeedMeter = field(default_factory=SpeedMeter)
+
+    def has_rival(self, worker: Worker) -> bool:
+        """Whether selection can ever have a choice between this worker and another."""
+        decodes = worker.role is Role.DECODE
+        return len(self.workers) > 1 and any(
+            other is not worker and (other.role is Role.DECODE) == decodes for other in self.workers
+        )
 
     def can_serve(
         self, features: Iterable[Feature], relays: bool, *, healthy: bool = False

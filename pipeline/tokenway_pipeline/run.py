@@ -42,9 +42,7 @@ class Pipeline:
                 prepared = await prepare(request, self.fleet)
                 watch.lap("preparation")
                 ticket.name(prepared.id, prepared.part_ids())
-                with Reply(
-                    prepared, request.arrived, client, observer, self.strict_outputs
-                ) as reply:
+                with Reply(prepared, request, client, observer, self.strict_outputs) as reply:
                     await _side_by_side(prepared.jobs, lambda job: self._serve(job, reply, ticket))
             finally:
                 if admitted:
@@ -60,6 +58,7 @@ class Pipeline:
                 if placement is None:
                     return (sink or process(attempts.job, reply)).finish(aborted=True)
                 with placement:
+                    reply.placed(placement)
                     watch.lap("selection")
                     call = build(placement, reply.is_stream, self.time_limits)
                     watch.lap("building")
@@ -89,7 +88,9 @@ class Pipeline:
         async def wait_and_select() -> Placement:
             await attempts.back_off()
             await self.traffic.until_resumed()
-            return await self.selector.select(attempts.job, attempts.failed)
+            return await self.selector.select(
+                attempts.job, attempts.failed, self.traffic.until_resumed
+            )
 
         if ticket.is_aborted(attempts.job.id):
             return None

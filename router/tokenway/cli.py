@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenway.config import RouterConfig
 from tokenway.options import ConfigError, add_flags, read_flags
+from tokenway.replay import cli as replay_cli
 from tokenway.workers import cli as worker_cli
 
 
@@ -46,6 +47,10 @@ def _parser() -> argparse.ArgumentParser:
     worker = command("worker", "Run one worker: the embedded model or the simulator.")
     worker_cli.add_arguments(worker)
     worker.set_defaults(run=worker_cli.run)
+
+    replay = command("replay", "Replay a trace, to compare policies or to measure a router.")
+    replay_cli.add_arguments(replay)
+    replay.set_defaults(run=replay_cli.run)
 
     compat = command(
         "compat-path", "Print the folder that, on PYTHONPATH, answers to sglang_router."

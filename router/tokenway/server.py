@@ -19,6 +19,7 @@ from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.listening import Listener, listen
 from tokenway.config import DEFAULT_PROMETHEUS_PORT, RouterConfig
 from tokenway.fleet.registry import Registry
+from tokenway.fleet.reports import follow_reports
 from tokenway.observability.logs import configure_logging
 from tokenway.observability.metrics import Metrics
 from tokenway.options import ConfigError
@@ -116,6 +117,7 @@ async def open_router(config: RouterConfig) -> AsyncIterator[Router]:
     warn_if_exposed(config)
     async with AsyncExitStack() as stack:
         registry = await stack.enter_async_context(Registry(config))
+        await stack.enter_async_context(follow_reports(registry, selector, config))
         pipeline = Pipeline(
             fleet=registry,
             selector=selector,

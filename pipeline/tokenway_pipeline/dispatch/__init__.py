@@ -23,4 +23,5 @@ async def dispatch(call: Call, into: Sink, ticket: Ticket, limits: TimeLimits) -
         ticket.listeners.remove(attempt.abort)
         attempt.close()
         into.end()
+    call.placement.generated(into.new_ids())
     into.finish(aborted=attempt.aborted)

@@ -63,6 +63,9 @@ class Attempt:
             leg.call.abort()
         self._await_last_messages()
 
+    def first_output(self, *, is_first_token: bool) -> None:
+        self._call.placement.first_output(is_first_token=is_first_token and not self.aborted)
+
     def stopped(self, leg: "RunningLeg", *, engine_stops_too: bool) -> None:
         """The sink has found the output's end before the engine reported one."""
         if self._ending_at is None and engine_stops_too:

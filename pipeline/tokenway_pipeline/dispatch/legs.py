@@ -15,7 +15,17 @@ from tokenway_pipeline.processing.sample_sink import SampleSink
 
 
 class RunningLeg:
-    __slots__ = ("_attempt", "_health", "_is_trial", "call", "role", "told_to_stop", "worker")
+    __slots__ = (
+        "_attempt",
+        "_health",
+        "_is_silent",
+        "_is_trial",
+        "_shows_first_token",
+        "call",
+        "role",
+        "told_to_stop",
+        "worker",
+    )
     call: EngineCall
 
     def __init__(self, worker: Worker, attempt: Attempt) -> None:
@@ -25,6 +35,8 @@ class RunningLeg:
         self._attempt = attempt
         self._health = worker.health
         self._is_trial = worker.health.begin_request()
+        self._is_silent = True
+        self._shows_first_token = False
 
     def on_error(self, error: WorkerError) -> None:
         if self in self._attempt.open:
@@ -41,8 +53,10 @@ class RunningLeg:
 
     def _note_output(self) -> float:
         now = self._attempt.heard = self._health.heard = perf_counter()
-        if self._is_trial:
+        if self._is_silent:
+            self._is_silent = False
             self._pass_trial()
+            self._attempt.first_output(is_first_token=self._shows_first_token)
         return now
 
     def _pass_trial(self) -> None:
@@ -57,6 +71,7 @@ class _SampleLeg(RunningLeg):
     def __init__(self, worker: Worker, request: EngineRequest, attempt: Attempt) -> None:
         super().__init__(worker, attempt)
         self._request = request
+        self._shows_first_token = request.stream_interval in (None, 1)
         self._sink = cast(SampleSink, attempt.sink)
         self.call = cast(Backend, worker.backend).generate(request, self)
 
@@ -114,6 +129,7 @@ class _RelayLeg(RunningLeg):
         self.call = cast(RelayBackend, worker.backend).relay(request, self)
 
     def on_head(self, status: int, headers: Mapping[str, str], is_stream: bool) -> None:
+        self._shows_first_token = is_stream and status == 200
         self._sink.head(self.role, status, headers, is_stream)
 
     def on_data(self, data: bytes) -> None:

@@ -13,6 +13,7 @@ from tokenway_pipeline.preparation.prepared import (
     Form,
     GenerateForm,
     Prepared,
+    Request,
     Sample,
 )
 from tokenway_pipeline.processing.chat import ChatChoice
@@ -21,6 +22,8 @@ from tokenway_pipeline.processing.completion import CompletionChoice
 from tokenway_pipeline.processing.generate import GenerateShape
 from tokenway_pipeline.processing.openai import Envelope, OpenAIShape
 from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
+from tokenway_pipeline.selection.explaining import EXPLAIN_HEADER, explain
+from tokenway_pipeline.selection.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +32,12 @@ class Reply:
     """Leaving its `with` without an error completes it."""
 
     def __init__(
-        self, prepared: Prepared, arrived: float, client: Client, observer: Observer, strict: bool
+        self, prepared: Prepared, request: Request, client: Client, observer: Observer, strict: bool
     ) -> None:
         self.client = client
         self.observer = observer
-        self.arrived = arrived
+        self.arrived = arrived = request.arrived
+        self._explains = EXPLAIN_HEADER in request.headers
         self.is_stream = prepared.stream
         self.is_strict = strict
         self._shape = _shape(prepared.form, prepared.stream, arrived) if prepared.form else None
@@ -61,6 +65,10 @@ class Reply:
             self.client.stream(self._shape.closing_events())
         elif error_type is None:
             self.client.send(encode(self._shape.whole()))
+
+    def placed(self, placement: Placement) -> None:
+        if self._explains:
+            self.client.set_head(200, explain(placement))
 
     def new_choice(self, sample: Sample) -> Choice:
         """It takes the place of any that an earlier try of this sample had begun."""

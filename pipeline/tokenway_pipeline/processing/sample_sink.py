@@ -1,6 +1,7 @@
 """Takes one sample's engine output through the stop decoder and into its choice."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenway_pipeline.building import Call
@@ -84,6 +85,9 @@ class SampleSink(Sink):
         choice.add(text, ids, logprobs)
         if self._streams and not self._owes_prompt and (events := choice.events()):
             self._show(events)
+
+    def new_ids(self) -> Sequence[int]:
+        return self._ids[self._resumed_at :]
 
     def leg_finished(self, role: Role, finish: Finish) -> None:
         self._finishes[role] = finish

@@ -1,6 +1,7 @@
 """What dispatch pushes a job's output into."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.engine import EngineCall
@@ -51,6 +52,10 @@ class Sink(ABC):
 
     @abstractmethod
     def finish(self, *, aborted: bool) -> None: ...
+
+    def new_ids(self) -> Sequence[int]:
+        """What this attempt has generated, where the router sees ids."""
+        return ()
 
     def stop_holding_back(self) -> None:
         """The worker's last message must get through, whether or not the client reads."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from tokenway_pipeline.fleet import Role, Worker
-from tokenway_pipeline.preparation.prepared import Job, Relay, Sample
+from tokenway_pipeline.preparation.prepared import Job, Relay
 
 
 def form_for(job: Job, worker: Worker) -> Job | None:
@@ -14,23 +14,48 @@ def form_for(job: Job, worker: Worker) -> Job | None:
 
 
 def fits(job: Job, worker: Worker) -> bool:
-    form, profile = form_for(job, worker), worker.profile
-    if isinstance(form, Sample):
-        if len(form.prompt_ids) > (profile.max_prompt_length or len(form.prompt_ids)):
-            return False
-        if form.weight_version not in (None, profile.weight_version):
-            return False
-    return form is not None and (not form.needs or profile.features.issuperset(form.needs.values()))
+    return bool(fitting(job, [worker]))
+
+
+def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
+    """A pass for each condition that applies, since a call for each worker would cost more."""
+    if isinstance(job, Relay):
+        return _with_features(job, [worker for worker in workers if worker.relays])
+    length = len(job.prompt_ids)
+    kept = [
+        w for w in workers if not w.relays and length <= (w.profile.max_prompt_length or length)
+    ]
+    if job.weight_version is not None:
+        kept = [worker for worker in kept if worker.profile.weight_version == job.weight_version]
+    kept = _with_features(job, kept)
+    return kept + fitting(job.relay, workers) if job.relay else kept
+
+
+def _with_features(job: Job, workers: list[Worker]) -> list[Worker]:
+    if not job.needs:
+        return workers
+    needs = frozenset(job.needs.values())
+    return [worker for worker in workers if needs <= worker.profile.features]
+
+
+def candidates(job: Job) -> tuple[list[Worker], list[Worker]]:
+    """Of the workers that fit the job: those at which it can start, and the decode workers."""
+    entries, decodes = split_by_role(fitting(job, job.pool.workers))
+    if decodes and not any(worker.healthy for worker in decodes):
+        entries = [worker for worker in entries if worker.role is Role.REGULAR] or entries
+    return entries, decodes
 
 
 def split_by_role(workers: Iterable[Worker]) -> tuple[list[Worker], list[Worker]]:
     """The workers at which a job can start, and the decode workers. A pair speaks one protocol."""
-    entries: list[Worker] = []
-    decodes: list[Worker] = []
-    for worker in workers:
-        (decodes if worker.role is Role.DECODE else entries).append(worker)
-    kinds = {worker.relays for worker in decodes}
-    return [w for w in entries if w.role is Role.REGULAR or w.relays in kinds], decodes
+    entries, regular = list(workers), Role.REGULAR
+    paired = [worker for worker in entries if worker.role is not regular]
+    if not paired:
+        return entries, []
+    decodes = [worker for worker in paired if worker.role is Role.DECODE]
+    kinds, prefill = {worker.relays for worker in decodes}, Role.PREFILL
+    starts = [w for w in entries if w.role is regular or (w.role is prefill and w.relays in kinds)]
+    return starts, decodes
 
 
 def can_serve(workers: Iterable[Worker]) -> bool:

@@ -1,10 +1,20 @@
-"""Where a job runs."""
+"""Where a job runs, and why."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.preparation.prepared import Job
+from tokenway_pipeline.selection.booking import Booking
+
+
+class Pick(NamedTuple):
+    worker: Worker
+    policy: str
+    candidates: int
+    requests: int  # that the worker had before this one
+    booking: Booking | None  # None where the policy needs no estimates, or has no choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +23,8 @@ class Placement:
 
     job: Job  # in the form that these workers take
     workers: tuple[Worker, ...]
+    picks: tuple[Pick, ...] = ()
+    held_seconds: float = 0.0
 
     def __enter__(self) -> Self:
         for worker in self.workers:
@@ -22,3 +34,15 @@ class Placement:
     def __exit__(self, *_: object) -> None:
         for worker in self.workers:
             worker.load -= 1
+        for pick in self.picks:
+            if pick.booking:
+                pick.booking.close()
+
+    def first_output(self, *, is_first_token: bool) -> None:
+        """The prefill is over. Only a first token, sent at once, tells how long it took."""
+        if self.picks and (booking := self.picks[0].booking):
+            booking.end_prefill(just_now=is_first_token)
+
+    def generated(self, ids: Sequence[int]) -> None:
+        if ids and self.picks and (booking := self.picks[0].booking):
+            booking.add_output(ids)

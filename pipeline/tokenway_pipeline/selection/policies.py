@@ -1,32 +1,76 @@
 """Policies score the workers that could serve a job. The lowest score wins."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tokenway_pipeline.fleet import Worker
-from tokenway_pipeline.preparation.prepared import Job
+from tokenway_pipeline.selection.query import Query
 
 
 class Policy(ABC):
+    # Whether the router keeps track of the workers' caches, queues and KV load for it.
+    uses_estimates = True
+    # Whether requests wait in the router, short ones first, while every worker has a full batch.
+    holds_requests = False
+
     @abstractmethod
-    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
+    def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
         """One score for each worker. A tie goes to the one that has waited longest for its turn."""
 
-    def picked(self, job: Job, worker: Worker) -> None:  # noqa: B027
-        """For a policy that remembers its choices."""
+    def picked(self, query: Query, worker: Worker) -> None:  # noqa: B027
+        """For a policy that remembers its choices. It also hears of those with one candidate."""
 
 
 class RoundRobin(Policy):
-    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
+    uses_estimates = False
+
+    def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
         return [0] * len(workers)
 
 
 class Random(Policy):
-    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
+    uses_estimates = False
+
+    def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
         return [random.random() for _ in workers]
 
 
 class LeastLoad(Policy):
-    def score(self, job: Job, workers: Sequence[Worker]) -> Sequence[float]:
-        return [worker.load for worker in workers]
+    uses_estimates = False
+
+    def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
+        return [worker.requests for worker in workers]
+
+
+class PowerOfTwo(Policy):
+    """Of two workers drawn at random, the one with fewer tokens in use."""
+
+    def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
+        drawn = random.sample(workers, 2)
+        return [worker.kv_tokens if worker in drawn else math.inf for worker in workers]
+
+
+@dataclass(frozen=True)
+class CacheAware(Policy):
+    """sglang-router's rule: the longest match, unless it is short or the load is uneven."""
+
+    cache_threshold: float
+    balance_abs_threshold: int
+    balance_rel_threshold: float
+
+    def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
+        loads = [worker.load for worker in workers]
+        least, most = min(loads), max(loads)
+        if most - least > self.balance_abs_threshold and most > least * self.balance_rel_threshold:
+            return loads
+        cached = query.cached_tokens(workers)
+        longest = max(cached)
+        if longest <= self.cache_threshold * query.prompt_tokens:
+            return loads
+        return [
+            load if tokens == longest else math.inf
+            for load, tokens in zip(loads, cached, strict=True)
+        ]

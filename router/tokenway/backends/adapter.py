@@ -1,9 +1,10 @@
 """What the fleet needs from an engine protocol, beside what the pipeline needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+from tokenway_pipeline.estimates.kv_events import KvBatch
 from tokenway_pipeline.fleet import Profile, Role
 
 
@@ -48,3 +49,11 @@ class Adapter(Protocol):
     async def abort_all(self) -> None: ...
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class KvEventSource(Protocol):
+    """An adapter whose protocol can tell what enters and leaves the engine's cache."""
+
+    async def follow_kv_events(self, on_batch: Callable[[KvBatch], None]) -> bool:
+        """Returns when the stream ends: False if the worker has no such events."""

@@ -35,6 +35,12 @@ def context_length(
     )
 
 
+def cache_tokens(server_args: Mapping[str, Any]) -> int | None:
+    """What the scheduler has allocated, or else the operator's limit on that."""
+    allocated = positive(server_args.get("max_total_num_tokens"))
+    return allocated or positive(server_args.get("max_total_tokens"))
+
+
 def role(server_args: Mapping[str, Any]) -> Role:
     mode = server_args.get("disaggregation_mode")
     return Role(mode) if mode in ("prefill", "decode") else Role.REGULAR

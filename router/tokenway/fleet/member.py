@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from tokenway.backends.adapter import Adapter, Description
 from tokenway.backends.address import Address
 from tokenway.fleet.model_files import ModelFiles
+from tokenway_pipeline.estimates.cache import DEFAULT_CAPACITY
 from tokenway_pipeline.features import SINGLE_WORKER_FEATURES
 from tokenway_pipeline.fleet import Role, Worker
 
@@ -31,8 +32,20 @@ class Member:
     def load(self) -> int:
         return sum(target.load for target in self.targets)
 
+    def forget_prefixes(self) -> None:
+        for target in self.targets:
+            target.cache.clear()
+
+    def size_caches(self, most_tokens: int) -> None:
+        profile = self.worker.profile
+        tokens = (profile.cache_tokens or DEFAULT_CAPACITY) * profile.dp_size // len(self.targets)
+        for target in self.targets:
+            target.cache.capacity = min(tokens, most_tokens)
+
     def adopt(self, description: Description, *, dp_aware: bool) -> None:
         worker, profile = self.worker, description.profile
+        if profile.weight_version != worker.profile.weight_version:
+            self.forget_prefixes()
         port = self.given_bootstrap_port or profile.bootstrap_port
         profile = replace(profile, bootstrap_port=port if worker.role is Role.PREFILL else None)
         if worker.role is not Role.REGULAR:

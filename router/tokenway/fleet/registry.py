@@ -109,6 +109,9 @@ class Registry:
         if description.role not in (Role.REGULAR, worker.role) and description != known:
             logger.warning("%s runs as %s, not as %s", worker.url, description.role, worker.role)
         member.adopt(description, dp_aware=self._config.dp_aware)
+        member.size_caches(self._config.max_tree_size)
+        if anew:  # It may have restarted.
+            member.forget_prefixes()
         # A weight update from disk renames an HTTP worker's model, and must not split its pool.
         earlier_pool = member.pool_name
         if anew and not (worker.relays and worker.health.answers_probes):

@@ -1,5 +1,6 @@
 """A worker that speaks `SglangScheduler`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
 from tokenway.backends.background import BackgroundCalls
 from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.kv_events import follow_kv_events
 from tokenway.backends.sglang_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_grpc.extension import read_announcement
 from tokenway.backends.tokenizer_download import download_tokenizer
@@ -21,6 +23,7 @@ from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.grpcio import GrpcioTransport
 from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
 from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.estimates.kv_events import KvBatch
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile
 
@@ -69,6 +72,8 @@ class SglangGrpcAdapter:
                 max_prompt_length=max_prompt,
                 bootstrap_port=settings.positive(args.get("disaggregation_bootstrap_port")),
                 dp_size=settings.positive(args.get("dp_size")) or 1,
+                cache_tokens=settings.cache_tokens(args),
+                prefill_batch=settings.positive(args.get("chunked_prefill_size")),
             ),
         )
 
@@ -95,6 +100,9 @@ class SglangGrpcAdapter:
             always_print_fields_with_no_presence=True,
         )
         return [as_dict(load) for load in answer.loads]
+
+    async def follow_kv_events(self, on_batch: Callable[[KvBatch], None]) -> bool:
+        return await follow_kv_events(self._control, SERVICE + "SubscribeKvEvents", on_batch)
 
     async def metrics(self) -> str:
         """The protocol has no metrics call, so these are its load figures."""
@@ -123,7 +131,7 @@ class SglangGrpcAdapter:
                 raise
             return {}
         scalars = ("number_value", "string_value", "bool_value")
-        return {
+        return {"max_total_num_tokens": info.max_total_num_tokens} | {
             name: getattr(value, kind)
             for name, value in info.server_args.fields.items()
             if (kind := value.WhichOneof("kind")) in scalars

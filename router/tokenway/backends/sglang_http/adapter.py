@@ -69,6 +69,8 @@ class SglangHttpAdapter:
                 max_prompt_length=max_prompt,
                 bootstrap_port=settings.positive(args.get("disaggregation_bootstrap_port")),
                 dp_size=settings.positive(args.get("dp_size")) or 1,
+                cache_tokens=settings.cache_tokens(args),
+                prefill_batch=settings.positive(args.get("chunked_prefill_size")),
             ),
         )
 

@@ -1,0 +1,57 @@
+"""Cuts a prompt into blocks, each with a key that stands for it and for all before it."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+# An id takes four bytes, and a token of text about as many.
+BYTES_PER_TOKEN = 4
+# Small blocks at the start let short prompts match. Large ones after it keep long prompts cheap.
+_SMALL_BLOCK, _LARGE_BLOCK = 64, 512
+_SMALL_COUNT = _LARGE_BLOCK // _SMALL_BLOCK
+
+
+def tokens_in(blocks: int) -> int:
+    """The length of a prompt's first so many blocks."""
+    if blocks <= _SMALL_COUNT:
+        return blocks * _SMALL_BLOCK
+    return (blocks - _SMALL_COUNT + 1) * _LARGE_BLOCK
+
+
+def block_sizes(first: int, count: int) -> list[int]:
+    small = max(0, min(count, _SMALL_COUNT - first))
+    return [_SMALL_BLOCK] * small + [_LARGE_BLOCK] * (count - small)
+
+
+def pack(ids: Sequence[int]) -> bytes:
+    return array("I", ids).tobytes()
+
+
+class Cursor(NamedTuple):
+    """A place in a token sequence, from which the cutting can go on."""
+
+    key: int  # of the last whole block
+    blocks: int
+    rest: bytes  # what follows that block
+
+    @classmethod
+    def start(cls, adapter: str = "", salt: str = "") -> Self:
+        """Engines share no prefix between LoRA adapters, or between cache salts."""
+        return cls(hash((adapter, salt)), 0, b"")
+
+    @property
+    def tokens(self) -> int:
+        return tokens_in(self.blocks) + len(self.rest) // BYTES_PER_TOKEN
+
+    def advance(self, data: bytes) -> "tuple[list[int], Cursor]":
+        """The keys of the blocks that `data` completes, and the place after it."""
+        key, blocks, data = self.key, self.blocks, self.rest + data
+        keys, start = [], 0
+        while True:
+            size = _SMALL_BLOCK if blocks < _SMALL_COUNT else _LARGE_BLOCK
+            end = start + size * BYTES_PER_TOKEN
+            if end > len(data):
+                return keys, Cursor(key, blocks, data[start:])
+            key = hash((key, data[start:end]))
+            keys.append(key)
+            start, blocks = end, blocks + 1

@@ -1,0 +1,48 @@
+"""A job, as a policy sees it."""
+
+from collections.abc import Sequence
+
+from tokenway_pipeline.estimates.blocks import Cursor
+from tokenway_pipeline.estimates.cache import cached_tokens
+from tokenway_pipeline.fleet import Worker
+from tokenway_pipeline.preparation.prepared import Job, Relay
+from tokenway_pipeline.selection.prompt import read_prompt
+
+
+class Query:
+    """The prompt is read once, and only if something asks about it."""
+
+    __slots__ = ("_blocks", "job", "now")
+
+    def __init__(self, job: Job, now: float) -> None:
+        self.job = job
+        self.now = now
+        self._blocks: tuple[list[int], Cursor] | None = None
+
+    @property
+    def routing_key(self) -> str | None:
+        return self.job.routing_key
+
+    @property
+    def prompt_tokens(self) -> int:
+        """An estimate, where an HTTP worker is sent text."""
+        return self.blocks()[1].tokens if isinstance(self.job, Relay) else len(self.job.prompt_ids)
+
+    def cached_tokens(self, workers: Sequence[Worker]) -> list[int]:
+        """How much of the prompt each worker holds, or will when its turn comes."""
+        return cached_tokens(self.blocks()[0], [worker.cache for worker in workers])
+
+    def queued_tokens(self, workers: Sequence[Worker]) -> list[float]:
+        """The prefill ahead of it on each worker. A slower worker's tokens count for more."""
+        now, speed = self.now, self.job.pool.prefill_speed.tokens_per_second
+        return [
+            wait * speed if (wait := worker.backlog.busy_until - now) > 0 else 0.0
+            for worker in workers
+        ]
+
+    def blocks(self) -> tuple[list[int], Cursor]:
+        """The keys of the prompt's blocks, and its end."""
+        if self._blocks is None:
+            start, data = read_prompt(self.job)
+            self._blocks = start.advance(data)
+        return self._blocks
