@@ -38,6 +38,10 @@ class Result:
     def mean(self) -> float:
         return fmean(self.first_token_times)
 
+    @property
+    def whole_reply(self) -> float:
+        return fmean(outcome.total_seconds for outcome in self.outcomes)
+
     def percentile(self, percent: int) -> float:
         return self.first_token_times[math.ceil(len(self.outcomes) * percent / 100) - 1]
 
@@ -61,7 +65,6 @@ def table(results: Sequence[Result]) -> str:
 
 
 def _row(result: Result) -> list[str]:
-    whole = fmean(outcome.total_seconds for outcome in result.outcomes)
-    times = [result.mean, *map(result.percentile, (50, 90, 99)), whole]
+    times = [result.mean, *map(result.percentile, (50, 90, 99)), result.whole_reply]
     balance = "-" if result.balance is None else f"{result.balance:.2f}"
     return [result.name, f"{result.hit_rate:.1%}", *(f"{time:.2f} s" for time in times), balance]

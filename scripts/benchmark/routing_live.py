@@ -1,0 +1,110 @@
+"""Replays traces live through Tokenway and SMG in turn, each with its default policy."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import psutil
+
+from benchmark.errors import BenchmarkError
+from benchmark.processes import bytecode_cached, run_until_signalled
+from benchmark.routers import SMG_VERSION, find_smg, find_tokenway
+from benchmark.servers import MODEL_NAME, Router, start_router, start_simulator
+from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
+from tokenway.options import ConfigError, bounded
+from tokenway.replay.live import replay_live
+from tokenway.replay.results import Result, table
+from tokenway.replay.settings import ReplaySettings
+from tokenway.replay.trace import Record, read_trace
+
+# Both routers' default. SMG takes whole seconds, so the speed-up must divide it.
+_LOAD_MONITOR_SECONDS = 10
+# The first token still comes alone and at once. The rest in few messages spares the CPU.
+_STREAM_INTERVAL = 256
+# A router is ready with its first worker, and needs a moment for the others.
+_SETTLING_SECONDS = 3
+
+
+def main() -> int:
+    args = _parse_arguments()
+    try:
+        with bytecode_cached():
+            return run_until_signalled(_run(args))
+    except (BenchmarkError, ConfigError, ModelNotFoundError) as error:
+        notes = getattr(error, "__notes__", ())
+        print(f"compare_routing: {error}", *notes, sep="\n", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="compare_routing", description=__doc__)
+    add = parser.add_argument
+    add("traces", nargs="+", type=Path, metavar="TRACE", help="in the format of Mooncake's traces")
+    add("--limit", type=bounded(int, 1), default=2400, help="requests of each (default: 2400)")
+    add("--rate", type=bounded(float, 0.001), default=2.0, help="times the trace's (default: 2)")
+    add("--speedup", type=int, choices=[1, 2, 5, 10], default=5, help="of the clock (default: 5)")
+    add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")
+    add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
+    return parser.parse_args()
+
+
+async def _run(args: argparse.Namespace) -> int:
+    settings = ReplaySettings(rate=args.rate, speedup=args.speedup, model=MODEL_NAME)
+    traces = {path: read_trace(path, settings.block_size, args.limit) for path in args.traces}
+    routers, status = [find_tokenway(args.tokenway), find_smg(args.smg)], 0
+    print(f"Tokenway {routers[0].version}, SMG {routers[1].version}, clock ×{args.speedup}")
+    for path, trace in traces.items():
+        print(f"\n{path.name}, {len(trace)} requests", flush=True)
+        ours, theirs = [await _replay(router, trace, settings) for router in routers]
+        print(table([ours, theirs]))
+        if ours.errors or theirs.errors:
+            status = 1
+            continue
+        hits = f"{ours.hit_rate / theirs.hit_rate:.2f}" if theirs.hit_rate else "-"
+        print(
+            f"Tokenway / SMG: mean TTFT {ours.mean / theirs.mean:.2f}, "
+            f"p99 {ours.percentile(99) / theirs.percentile(99):.2f}, hit rate {hits}",
+            flush=True,
+        )
+    return status
+
+
+async def _replay(router: Router, trace: Sequence[Record], settings: ReplaySettings) -> Result:
+    """On workers of its own, so that each router starts with empty caches."""
+    model, flags = locate(DEFAULT_MODEL), _worker_flags(trace, settings)
+    async with AsyncExitStack() as stack:
+        workers = [
+            await stack.enter_async_context(start_simulator(model, flags))
+            for _ in range(settings.workers)
+        ]
+        interval = str(round(_LOAD_MONITOR_SECONDS / settings.speedup))
+        flags = ["--load-monitor-interval", interval, "--worker-urls", *(w.url for w in workers)]
+        server = await stack.enter_async_context(start_router(router, model, flags))
+        await asyncio.sleep(_SETTLING_SECONDS)
+        psutil.cpu_percent()
+        result = await replay_live(trace, server.url, settings)
+        print(f"{router.name}: the machine's CPUs were {psutil.cpu_percent():.0f}% busy")
+    if result.errors:
+        print(f"{router.name}: {len(result.errors)} requests failed; one: {result.errors[0]}")
+    result.name, result.workers = router.name, settings.workers
+    return result
+
+
+def _worker_flags(trace: Sequence[Record], settings: ReplaySettings) -> list[str]:
+    """The workers of the simulated replay, on the faster clock."""
+    longest = max(record.input_length + record.output_length for record in trace)
+    flags = {
+        "--prefill-tokens-per-second": settings.prefill_tokens_per_second * settings.speedup,
+        "--decode-step-seconds": settings.decode_step_seconds / settings.speedup,
+        "--decode-seconds-per-request": settings.decode_seconds_per_request / settings.speedup,
+        "--page-size": settings.block_size,
+        "--max-total-tokens": settings.cache_tokens,
+        "--context-length": longest + 1024,
+        "--stream-interval": _STREAM_INTERVAL,
+    }
+    return [str(word) for pair in flags.items() for word in pair]
