@@ -9,11 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmark.errors import BenchmarkError
-from benchmark.processes import bytecode_cached, run_until_signalled
+from benchmark.command import positive, run_or_exit
 from benchmark.routers import SMG_VERSION, find_smg, find_tokenway
 from benchmark.servers import MODEL_NAME, Router, start_router, start_simulator
-from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
+from tokenway.hub import DEFAULT_MODEL, locate
 from tokenway.options import ConfigError, bounded
 from tokenway.replay.live import replay_live
 from tokenway.replay.results import Result, table
@@ -29,23 +28,17 @@ _SETTLING_SECONDS = 3
 
 
 def main() -> int:
-    args = _parse_arguments()
     try:
-        with bytecode_cached():
-            return run_until_signalled(_run(args))
-    except (BenchmarkError, ConfigError, ModelNotFoundError) as error:
-        notes = getattr(error, "__notes__", ())
-        print(f"compare_routing: {error}", *notes, sep="\n", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+        return run_or_exit("compare_routing", _run(_parse_arguments()))
+    except ConfigError as error:
+        sys.exit(f"compare_routing: {error}")
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="compare_routing", description=__doc__)
     add = parser.add_argument
     add("traces", nargs="+", type=Path, metavar="TRACE", help="in the format of Mooncake's traces")
-    add("--limit", type=bounded(int, 1), default=2400, help="requests of each (default: 2400)")
+    add("--limit", type=positive, default=2400, help="requests of each (default: 2400)")
     add("--rate", type=bounded(float, 0.001), default=2.0, help="times the trace's (default: 2)")
     add("--speedup", type=int, choices=[1, 2, 5, 10], default=5, help="of the clock (default: 5)")
     add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")

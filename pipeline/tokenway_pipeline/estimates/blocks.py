@@ -46,7 +46,8 @@ class Cursor(NamedTuple):
     def advance(self, data: bytes) -> "tuple[list[int], Cursor]":
         """The keys of the blocks that `data` completes, and the place after it."""
         key, blocks, data = self.key, self.blocks, self.rest + data
-        keys, start = [], 0
+        keys: list[int] = []
+        start = 0
         while True:
             size = _SMALL_BLOCK if blocks < _SMALL_COUNT else _LARGE_BLOCK
             end = start + size * BYTES_PER_TOKEN

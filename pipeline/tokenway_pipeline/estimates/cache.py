@@ -1,9 +1,10 @@
 """The prefix index: for each worker, the blocks that its cache is thought to hold."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from tokenway_pipeline.estimates.blocks import block_sizes, tokens_in
+from tokenway_pipeline.estimates.blocks import block_sizes
 
 # For a worker that does not say how large its cache is.
 DEFAULT_CAPACITY = 1_000_000
@@ -19,6 +20,13 @@ class CacheModel:
         self.capacity = DEFAULT_CAPACITY
         self.tokens = 0
         self.generation = 0  # how often it has been cleared
+
+    def count_held(self, keys: Sequence[int]) -> int:
+        """Of a prompt's blocks. A cache that has one has those before it, so it is bisected."""
+        blocks = self.blocks
+        if not keys or keys[0] not in blocks:
+            return 0
+        return bisect_left(keys, True, 1, key=lambda key: key not in blocks)
 
     def add(self, keys: Sequence[int], first_block: int = 0) -> None:
         blocks, tokens = self.blocks, self.tokens
@@ -42,29 +50,3 @@ class CacheModel:
         self.blocks.clear()
         self.tokens = 0
         self.generation += 1
-
-
-def cached_tokens(keys: Sequence[int], caches: Sequence[CacheModel]) -> list[int]:
-    """How much of the prompt each cache holds.
-
-    A cache that has a block has those before it, so all the caches are searched by halves at once.
-    """
-    found = [0] * len(caches)
-    if not keys:
-        return found
-    first, held = keys[0], [cache.blocks for cache in caches]
-    # Each group's caches hold from `low` to `high` blocks.
-    groups = [([i for i, blocks in enumerate(held) if first in blocks], 1, len(keys))]
-    while groups:
-        members, low, high = groups.pop()
-        while members and low < high:
-            middle = (low + high + 1) // 2
-            key = keys[middle - 1]
-            if deeper := [i for i in members if key in held[i]]:
-                groups.append((deeper, middle, high))
-                members = [i for i in members if key not in held[i]]
-            high = middle - 1
-        tokens = tokens_in(low)
-        for i in members:
-            found[i] = tokens
-    return found

@@ -12,7 +12,7 @@ from tokenway_pipeline.selection.booking import Booking
 from tokenway_pipeline.selection.filters import can_serve, candidates, form_for, likeliest
 from tokenway_pipeline.selection.holding import Holding
 from tokenway_pipeline.selection.placement import Pick, Placement
-from tokenway_pipeline.selection.policies import Policy
+from tokenway_pipeline.selection.policies import Policy, winner
 from tokenway_pipeline.selection.query import Query
 
 
@@ -95,10 +95,7 @@ class Selector:
         best = workers[0]
         policy = self.policies[best.role].policy
         if len(workers) > 1:
-            scores = policy.score(query, workers)
-            lowest = min(scores)
-            tied = [w for w, score in zip(workers, scores, strict=True) if score == lowest]
-            best = min(tied, key=lambda worker: worker.last_picked)
+            best = workers[winner(workers, list(policy.score(query, workers)))]
         best.last_picked = next(self._turns)
         policy.picked(query, best)
         return best

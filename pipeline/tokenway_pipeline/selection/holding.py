@@ -17,7 +17,7 @@ from tokenway_pipeline.clock import Clock
 from tokenway_pipeline.fleet import Worker
 
 # For a worker that does not say how much it prefills in one step.
-DEFAULT_BATCH_TOKENS = 8192
+DEFAULT_BATCH_TOKENS = 4096
 # A request is overtaken only by those that arrive within this many times its own prefill's length.
 PATIENCE = 4
 # A worker that joins, or comes back, is noticed within the longer pause.

@@ -24,6 +24,19 @@ class Policy(ABC):
         """For a policy that remembers its choices. It also hears of those with one candidate."""
 
 
+def winner(workers: Sequence[Worker], scores: Sequence[float]) -> int:
+    """The place of the lowest score."""
+    if len(scores) != len(workers):
+        raise ValueError(f"the policy gave {len(scores)} scores for {len(workers)} workers")
+    lowest = min(scores)
+    if scores.count(lowest) == 1:
+        return scores.index(lowest)
+    turns = [
+        w.last_picked if s == lowest else math.inf for w, s in zip(workers, scores, strict=True)
+    ]
+    return turns.index(min(turns))
+
+
 class RoundRobin(Policy):
     uses_estimates = False
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenway_pipeline.estimates.blocks import Cursor
-from tokenway_pipeline.estimates.cache import cached_tokens
+from tokenway_pipeline.estimates.blocks import Cursor, tokens_in
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.selection.prompt import read_prompt
@@ -30,7 +29,17 @@ class Query:
 
     def cached_tokens(self, workers: Sequence[Worker]) -> list[int]:
         """How much of the prompt each worker holds, or will when its turn comes."""
-        return cached_tokens(self.blocks()[0], [worker.cache for worker in workers])
+        keys, _ = self.blocks()
+        return [tokens_in(worker.cache.count_held(keys)) for worker in workers]
+
+    def better_cached(self, than: Worker, workers: Sequence[Worker]) -> list[int]:
+        """The places of those that hold more of the prompt than this one: one look-up for each."""
+        keys, _ = self.blocks()
+        held = than.cache.count_held(keys)
+        if held == len(keys):
+            return []
+        next_key = keys[held]
+        return [place for place, worker in enumerate(workers) if next_key in worker.cache.blocks]
 
     def queued_tokens(self, workers: Sequence[Worker]) -> list[float]:
         """The prefill ahead of it on each worker. A slower worker's tokens count for more."""
