@@ -5,8 +5,10 @@ import asyncio
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
+import aiohttp
 import psutil
 
 from benchmark.command import positive, run_or_exit
@@ -23,8 +25,6 @@ from tokenway.replay.trace import Record, read_trace
 _LOAD_MONITOR_SECONDS = 10
 # The first token still comes alone and at once. The rest in few messages spares the CPU.
 _STREAM_INTERVAL = 256
-# A router is ready with its first worker, and needs a moment for the others.
-_SETTLING_SECONDS = 3
 
 
 def main() -> int:
@@ -78,7 +78,9 @@ async def _replay(router: Router, trace: Sequence[Record], settings: ReplaySetti
         interval = str(round(_LOAD_MONITOR_SECONDS / settings.speedup))
         flags = ["--load-monitor-interval", interval, "--worker-urls", *(w.url for w in workers)]
         server = await stack.enter_async_context(start_router(router, model, flags))
-        await asyncio.sleep(_SETTLING_SECONDS)
+        await server.process.wait_until(partial(_has_workers, server.url, len(workers)))
+        # So that the router has a load report from each.
+        await asyncio.sleep(int(interval) + 1)
         psutil.cpu_percent()
         result = await replay_live(trace, server.url, settings)
         print(f"{router.name}: the machine's CPUs were {psutil.cpu_percent():.0f}% busy")
@@ -86,6 +88,12 @@ async def _replay(router: Router, trace: Sequence[Record], settings: ReplaySetti
         print(f"{router.name}: {len(result.errors)} requests failed; one: {result.errors[0]}")
     result.name, result.workers = router.name, settings.workers
     return result
+
+
+async def _has_workers(url: str, count: int) -> bool:
+    """A router calls itself ready as soon as it has one."""
+    async with aiohttp.request("GET", url + "/workers") as response:
+        return sum(worker["is_healthy"] for worker in (await response.json())["workers"]) == count
 
 
 def _worker_flags(trace: Sequence[Record], settings: ReplaySettings) -> list[str]:
