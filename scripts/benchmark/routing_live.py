@@ -23,6 +23,8 @@ from tokenway.replay.trace import Record, read_trace
 
 # Both routers' default. SMG takes whole seconds, so the speed-up must divide it.
 _LOAD_MONITOR_SECONDS = 10
+# Its default, which is shortened with the clock too.
+_SMG_WARM_UP_SECONDS = 60
 # The first token still comes alone and at once. The rest in few messages spares the CPU.
 _STREAM_INTERVAL = 256
 
@@ -77,6 +79,8 @@ async def _replay(router: Router, trace: Sequence[Record], settings: ReplaySetti
         ]
         interval = str(round(_LOAD_MONITOR_SECONDS / settings.speedup))
         flags = ["--load-monitor-interval", interval, "--worker-urls", *(w.url for w in workers)]
+        if router.name == "SMG":
+            flags += ["--worker-warmup-secs", str(round(_SMG_WARM_UP_SECONDS / settings.speedup))]
         server = await stack.enter_async_context(start_router(router, model, flags))
         await server.process.wait_until(partial(_has_workers, server.url, len(workers)))
         # So that the router has a load report from each.

@@ -164,3 +164,15 @@ async def test_flags_without_effect_are_named(start, caplog):
     assert "--eviction-interval-secs" in caplog.text
     assert "--cache-threshold" in caplog.text
     assert "--balance" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("protocol", "stream", "learns"),
+    [("grpc", True, True), ("grpc", False, True), ("http", True, True), ("http", False, False)],
+)
+async def test_first_tokens_show_the_prefill_speed(start, protocol, stream, learns):
+    cluster = await start(count=2, sim={"protocol": protocol, "context_length": 4096})
+    for seed in range(10):
+        await route(cluster, ids(seed, 1100), tokens=3, stream=stream)
+    [pool] = cluster.router.registry.pools.values()
+    assert pool.prefill_speed.is_measured == learns

@@ -1,6 +1,6 @@
 """Listens to one engine request, and tells the sink and the attempt what it hears."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import cast
 
@@ -19,8 +19,8 @@ class RunningLeg:
         "_attempt",
         "_health",
         "_is_silent",
+        "_is_stream",
         "_is_trial",
-        "_shows_first_token",
         "call",
         "role",
         "told_to_stop",
@@ -36,7 +36,7 @@ class RunningLeg:
         self._health = worker.health
         self._is_trial = worker.health.begin_request()
         self._is_silent = True
-        self._shows_first_token = False
+        self._is_stream = False  # whether an HTTP worker sends each token as it comes
 
     def on_error(self, error: WorkerError) -> None:
         if self in self._attempt.open:
@@ -51,12 +51,12 @@ class RunningLeg:
         else:  # It answered, so it is well.
             self._pass_trial()
 
-    def _note_output(self) -> float:
+    def _note_output(self, ids: Sequence[int] = ()) -> float:
         now = self._attempt.heard = self._health.heard = perf_counter()
         if self._is_silent:
             self._is_silent = False
             self._pass_trial()
-            self._attempt.first_output(is_first_token=self._shows_first_token)
+            self._attempt.first_output(is_first_token=self._is_stream or len(ids) == 1)
         return now
 
     def _pass_trial(self) -> None:
@@ -71,7 +71,6 @@ class _SampleLeg(RunningLeg):
     def __init__(self, worker: Worker, request: EngineRequest, attempt: Attempt) -> None:
         super().__init__(worker, attempt)
         self._request = request
-        self._shows_first_token = request.stream_interval in (None, 1)
         self._sink = cast(SampleSink, attempt.sink)
         self.call = cast(Backend, worker.backend).generate(request, self)
 
@@ -88,7 +87,7 @@ class _SampleLeg(RunningLeg):
                 self._attempt.crashed(error)
 
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
-        began = self._note_output()
+        began = self._note_output(ids)
         # Decode's output starts with the same token as prefill's.
         if self.role is Role.PREFILL or not self._attempt.open:
             return
@@ -129,7 +128,7 @@ class _RelayLeg(RunningLeg):
         self.call = cast(RelayBackend, worker.backend).relay(request, self)
 
     def on_head(self, status: int, headers: Mapping[str, str], is_stream: bool) -> None:
-        self._shows_first_token = is_stream and status == 200
+        self._is_stream = is_stream and status == 200
         self._sink.head(self.role, status, headers, is_stream)
 
     def on_data(self, data: bytes) -> None:
