@@ -26,7 +26,8 @@ _LOAD_MONITOR_SECONDS = 10
 # Its default, which is shortened with the clock too.
 _SMG_WARM_UP_SECONDS = 60
 # The first token still comes alone and at once. The rest in few messages spares the CPU.
-_STREAM_INTERVAL = 256
+# These make under a second of wall time: SMG passes over a worker that is silent for three.
+_TOKENS_IN_A_MESSAGE = 32
 
 
 def main() -> int:
@@ -110,6 +111,6 @@ def _worker_flags(trace: Sequence[Record], settings: ReplaySettings) -> list[str
         "--page-size": settings.block_size,
         "--max-total-tokens": settings.cache_tokens,
         "--context-length": longest + 1024,
-        "--stream-interval": _STREAM_INTERVAL,
+        "--stream-interval": _TOKENS_IN_A_MESSAGE * settings.speedup,
     }
     return [str(word) for pair in flags.items() for word in pair]
