@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.limits import MAX_SAMPLES
 from tokenway_pipeline.preparation.prepared import Relay, Sample
+from tokenway_pipeline.records import record
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.settings import TimeLimits
 
@@ -23,13 +24,13 @@ _WHOLE_REPLY_INTERVAL = 128
 _SLOWEST_SECONDS_PER_TOKEN = 4
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Leg:
     worker: Worker
     request: EngineRequest | RelayRequest
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Call:
     """One attempt at a job. The last leg is the one that generates."""
 

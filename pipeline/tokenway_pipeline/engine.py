@@ -5,19 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.records import record
 
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 # The logprobs of some candidates at one position, and those candidates' ids.
 Row = tuple[list[float], list[int]]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Constraint:
     kind: ConstraintKind
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Sampling:
     temperature: float
     top_p: float
@@ -37,14 +38,14 @@ class Sampling:
     seed: int | None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class LogprobOptions:
     prompt_start: int | None = None  # None asks for no prompt logprobs
     top: int = 0
     token_ids: Sequence[int] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Extras:
     """What a trainer asks for beyond tokens and logprobs."""
 
@@ -62,7 +63,7 @@ class Extras:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Bootstrap:
     """Where the decode leg of a pair finds the prefill leg's KV cache."""
 
@@ -71,7 +72,7 @@ class Bootstrap:
     room: int
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class EngineRequest:
     id: str
     prompt_ids: Sequence[int]
@@ -99,7 +100,7 @@ class Logprobs:
         return Logprobs(self.values[:count], self.ids[:count], *rows)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Rows:
     """A tensor with a row for each position from `start` on, in 4-byte numbers."""
 
@@ -108,7 +109,7 @@ class Rows:
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Finish:
     reason: Literal["stop", "length", "abort"]
     matched: int | str | None = None

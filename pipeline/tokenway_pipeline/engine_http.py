@@ -1,14 +1,14 @@
 """What goes to a worker that tokenizes and writes the reply itself, and what comes back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class RelayRequest:
     path: str
     body: bytes

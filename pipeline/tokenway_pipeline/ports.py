@@ -23,6 +23,9 @@ class Client(Protocol):
     def stream(self, events: bytes) -> bool:
         """Write server-sent events. False means that the client is not keeping up."""
 
+    def end_stream(self, events: bytes) -> None:
+        """Write the last events."""
+
     def when_drained(self, callback: Callable[[], None]) -> None:
         """Call back once the client has caught up."""
 

@@ -28,6 +28,10 @@ class TokenTable(dict[int, T], Generic[T]):
         super().__init__()
         self._compute = compute
 
+    # Tables are told apart by identity, so that one can be the key to another.
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
     def __missing__(self, token_id: int) -> T:
         value = self[token_id] = self._compute(token_id)
         return value

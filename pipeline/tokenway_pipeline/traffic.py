@@ -62,20 +62,22 @@ class Ticket:
         return None in self._aborted or part_id in self._aborted
 
     async def unless_aborted(self, waiting: Awaitable[T], part_id: str | None = None) -> T:
-        """Raises AbortedError as soon as the request is aborted."""
-        scope = asyncio.timeout(None)
+        """Raises AbortedError as soon as the request is aborted, which it must not be yet."""
+        task, interrupted = asyncio.current_task(), False
+        assert task is not None
 
-        def interrupt(_: str | None = None) -> None:
-            if self.is_aborted(part_id) and not scope.expired():
-                scope.reschedule(0)
+        def interrupt(_: str | None) -> None:
+            nonlocal interrupted
+            if self.is_aborted(part_id) and not interrupted:
+                interrupted = task.cancel()
 
         self.listeners.append(interrupt)
         try:
-            async with scope:
-                interrupt()
-                return await waiting
-        except TimeoutError:
-            raise AbortedError from None
+            return await waiting
+        except asyncio.CancelledError:
+            if interrupted and not task.uncancel():
+                raise AbortedError from None
+            raise
         finally:
             self.listeners.remove(interrupt)
 

@@ -19,6 +19,8 @@ class ChatTemplate:
         self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None
     ) -> None:
         tree, self._template = compile_template(source)
+        # Jinja copies these at each render, and its own ChainMap is slow to copy.
+        self._template.globals = dict(self._template.globals)
         self._named_tokens = named_tokens
         self.source = source
         self.variables = {n.name for n in tree.find_all(jinja2.nodes.Name) if n.ctx == "load"}

@@ -66,11 +66,12 @@ class RunningLeg:
 
 
 class _SampleLeg(RunningLeg):
-    __slots__ = ("_request", "_sink")
+    __slots__ = ("_generates", "_request", "_sink")
 
     def __init__(self, worker: Worker, request: EngineRequest, attempt: Attempt) -> None:
         super().__init__(worker, attempt)
         self._request = request
+        self._generates = worker.role is not Role.PREFILL
         self._sink = cast(SampleSink, attempt.sink)
         self.call = cast(Backend, worker.backend).generate(request, self)
 
@@ -87,20 +88,22 @@ class _SampleLeg(RunningLeg):
                 self._attempt.crashed(error)
 
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
-        began = self._note_output(ids)
+        attempt, sink = self._attempt, self._sink
+        began = attempt.heard = self._health.heard = perf_counter()
+        if self._is_silent:
+            self._note_output(ids)
+            attempt.has_output = attempt.has_output or self._generates
         # Decode's output starts with the same token as prefill's.
-        if self.role is Role.PREFILL or not self._attempt.open:
+        if not (self._generates and attempt.open):
             return
-        sink = self._sink
-        self._attempt.has_output = True
         try:
             sink.tokens(ids, logprobs)
         except Exception as error:  # Ours to report, not the transport's.
-            self._attempt.crashed(error)
+            attempt.crashed(error)
             return
         sink.seconds += perf_counter() - began
-        if sink.stop is not None and ids and self in self._attempt.open:
-            self._attempt.stopped(self, engine_stops_too=self._engine_stops_at(sink.stop))
+        if sink.stop is not None and ids and self in attempt.open:
+            attempt.stopped(self, engine_stops_too=self._engine_stops_at(sink.stop))
 
     def on_finish(self, finish: Finish) -> None:
         if self in self._attempt.open:

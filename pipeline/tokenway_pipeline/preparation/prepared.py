@@ -11,6 +11,7 @@ from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.records import record
 
 ROUTING_KEY_HEADER = "X-SMG-Routing-Key"
 
@@ -41,7 +42,7 @@ class Route(StrEnum):
 _GENERATING = frozenset({Route.GENERATE, Route.CHAT, Route.COMPLETIONS})
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Request:
     route: Route
     body: bytes
@@ -61,7 +62,7 @@ class Stops:
     format_markers: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Relay:
     """A whole request for a worker that tokenizes it and writes the reply itself."""
 
@@ -86,7 +87,7 @@ class Relay:
     needs: Mapping[str, Feature]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Sample:
     """One continuation of one prompt. It is placed, sent and decoded on its own."""
 
@@ -114,7 +115,7 @@ class Sample:
 Job = Sample | Relay
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class MetaForm:
     """How `meta_info` writes its logprobs and sampling masks."""
 
@@ -126,7 +127,7 @@ class MetaForm:
     flat_masks_as_base64: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class GenerateForm:
     as_array: bool
     incremental: bool
@@ -134,7 +135,7 @@ class GenerateForm:
     meta: MetaForm
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class OpenAIForm:
     id: str
     model: str
@@ -144,7 +145,7 @@ class OpenAIForm:
     meta: MetaForm | None  # None leaves `meta_info` out
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Parsing:
     """How a chat's text is split into reasoning, content and tool calls."""
 
@@ -157,13 +158,13 @@ class Parsing:
     always_has_content: bool  # trainers cannot take a null
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ChatForm:
     common: OpenAIForm
     parsing: Parsing | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class CompletionForm:
     common: OpenAIForm
     echo: bool
@@ -173,7 +174,7 @@ class CompletionForm:
 Form = GenerateForm | ChatForm | CompletionForm
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Prepared:
     id: str
     jobs: Sequence[Job]

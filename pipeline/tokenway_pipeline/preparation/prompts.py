@@ -1,16 +1,16 @@
 """Makes a prompt's ids, and checks them against the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tokenway_pipeline import limits
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.records import record
 
 PromptInput = str | list[int] | list[str] | list[list[int]]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Prompt:
     ids: list[int]
     text: str | None
@@ -63,8 +63,8 @@ def _too_long(field: str, size: str, model: Model) -> FieldError:
 
 
 def check_ids(ids: Sequence[int], field: str, model: Model) -> None:
-    if ids and (min(ids) < 0 or max(ids) >= model.vocab_size):
-        stray = next(i for i in ids if not 0 <= i < model.vocab_size)
+    """For ids that are known not to be negative."""
+    if ids and (stray := max(ids)) >= model.vocab_size:
         raise FieldError(
             field, f"token id {stray} is outside the vocabulary (0 to {model.vocab_size - 1})"
         )

@@ -1,6 +1,6 @@
 """Settles the sampling parameters: the client's values, over the model's, over the engine's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
@@ -13,6 +13,7 @@ from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.prepared import Stops
 from tokenway_pipeline.preparation.prompts import check_ids
 from tokenway_pipeline.protocols.common import SamplingFields
+from tokenway_pipeline.records import record
 
 _CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf", "structural_tag")
 # The wire holds 32-bit floats, and a value that rounded to zero would read as unset.
@@ -23,7 +24,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # SGLang's, so that a sample has one seed on 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Length:
     """The bounds on the output, with the names that this route gives them."""
 
@@ -66,7 +67,8 @@ def read_sampling(
         raise FieldError(prefix + "top_k", "must be at least 1, or -1 for no limit")
     if length.least:
         audit.need(length.least_field, Feature.MIN_TOKENS)
-    check_ids(fields.stop_token_ids or (), prefix + "stop_token_ids", model)
+    if fields.stop_token_ids:
+        check_ids(fields.stop_token_ids, prefix + "stop_token_ids", model)
     return Sampling(
         temperature=value("temperature", 1.0),
         top_p=max(value("top_p", 1.0), _SMALLEST_FACTOR),
@@ -79,9 +81,12 @@ def read_sampling(
         min_new_tokens=length.least,
         ignore_eos=fields.ignore_eos,
         stop_token_ids=fields.stop_token_ids or (),
-        logit_bias=_read_logit_bias(fields.logit_bias or {}, prefix + "logit_bias", model),
+        logit_bias=_read_logit_bias(fields.logit_bias, prefix + "logit_bias", model)
+        if fields.logit_bias
+        else {},
         constraint=_only_constraint(constraints, audit),
-        custom_params=_checked_params(fields.custom_params, prefix + "custom_params"),
+        custom_params=fields.custom_params
+        and _checked_params(fields.custom_params, prefix + "custom_params"),
         require_reasoning=require_reasoning,
         seed=seed,
     )
@@ -148,9 +153,8 @@ def _checked_params(value: T, field: str, depth: int = 0) -> T:
 def _read_logit_bias(given: dict[str, float], field: str, model: Model) -> dict[str, float]:
     biases = {}
     for key, bias in given.items():
-        try:
-            biases[int(key)] = bias
-        except ValueError:
-            raise FieldError(field, f"its keys must be token ids, not {key[:40]!r}") from None
+        if not (key.isascii() and key.strip().isdecimal() and len(key) < 20):
+            raise FieldError(field, f"its keys must be token ids, not {key[:40]!r}")
+        biases[int(key)] = bias
     check_ids(list(biases), field, model)
     return {str(token_id): bias for token_id, bias in biases.items()}

@@ -1,12 +1,11 @@
 """Where a request's samples are headed."""
 
-from dataclasses import dataclass
-
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Target:
     pool: Pool
     model: Model

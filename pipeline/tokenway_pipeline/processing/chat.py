@@ -43,12 +43,18 @@ class ChatChoice(OpenAIChoice):
             self._logprobs.extend(self._entries(logprobs))
             self._has_new_logprobs = True
 
+    def add_as_events(self, text: str, ids: list[int], logprobs: Logprobs | None) -> bytes:
+        """Text alone, once the stream has opened, need not be gathered first."""
+        if self._before_text and logprobs is None and not self._records:
+            return self._text_events(text) if text else b""
+        return super().add_as_events(text, ids, logprobs)
+
     def events(self) -> bytes:
         events = b"" if self._before_text else self._open()
         if self._has_new_logprobs:
             events += self._event(self._take_delta(), self._take_logprobs())
         elif self._texts:
-            events += self._text_events()
+            events += self._text_events(self._take_text())
         if self.finish is not None:
             events += self._event(self._hidden_states(), None, self._ending())
         return events
@@ -74,9 +80,7 @@ class ChatChoice(OpenAIChoice):
         choice = {"index": self.sample.index, "delta": delta, "logprobs": logprobs}
         return self._envelope.event(choice | (ending or {"finish_reason": None}))
 
-    def _text_events(self) -> bytes:
-        text = "".join(self._texts)  # Not by `_take_text`: this runs for every token.
-        self._texts.clear()
+    def _text_events(self, text: str) -> bytes:
         return b"".join((self._before_text, encode(text), self._after_text))
 
     def _take_delta(self) -> dict[str, Any]:

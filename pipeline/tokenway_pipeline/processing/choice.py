@@ -32,6 +32,10 @@ class Choice(ABC):
     @abstractmethod
     def add(self, text: str, ids: list[int], logprobs: Logprobs | None) -> None: ...
 
+    def add_as_events(self, text: str, ids: list[int], logprobs: Logprobs | None) -> bytes:
+        self.add(text, ids, logprobs)
+        return self.events()
+
     def close(self, finish: Finish) -> None:
         self.finish = finish
 

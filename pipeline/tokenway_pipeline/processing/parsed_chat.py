@@ -40,9 +40,9 @@ class ParsedChatChoice(ChatChoice):
         super().close(finish)
         self._texts.append("")  # The parser gets a last turn, for what it holds back.
 
-    def _text_events(self) -> bytes:
+    def _text_events(self, text: str) -> bytes:
         events = b""
-        for piece in self._take_pieces():
+        for piece in self._parse(text):
             if isinstance(piece, CallStart):
                 events += self._event(self._delta([piece]))
                 continue
@@ -52,7 +52,7 @@ class ParsedChatChoice(ChatChoice):
         return events
 
     def _take_delta(self) -> dict[str, Any]:
-        return self._delta(self._take_pieces())
+        return self._delta(self._parse(self._take_text()))
 
     def _take_message(self) -> dict[str, Any]:
         message = self._take_delta()
@@ -66,8 +66,8 @@ class ParsedChatChoice(ChatChoice):
             return {"finish_reason": "tool_calls", "matched_stop": None}
         return super()._ending()
 
-    def _take_pieces(self) -> list[Piece]:
-        pieces = self._parser.feed(self._take_text())
+    def _parse(self, text: str) -> list[Piece]:
+        pieces = self._parser.feed(text)
         return pieces if self.finish is None else pieces + self._parser.finish()
 
     def _add_frame(

@@ -15,9 +15,11 @@ class Pieces:
     first_bytes: bytes
     # Stand-ins for special tokens that are left out of the text, but that a stop string names.
     markers: tuple[bytes, ...]
+    # An id's text, or None where it takes a closer look: it may begin a stop, or split a character.
+    plain_text: TokenTable[str | None]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def read_pieces(tokenizer: Tokenizer, stops: Stops) -> Pieces:
     strings = {string.encode(): string for string in stops.strings}
     markers: dict[int, bytes] = {}
@@ -28,7 +30,20 @@ def read_pieces(tokenizer: Tokenizer, stops: Stops) -> Pieces:
                 marker = markers[token_id] = _marker(len(markers))
                 strings |= {s.replace(token.encode(), marker): strings[s] for s in named}
         table = _without_special_tokens(tokenizer, stops.format_markers, tuple(markers.items()))
-    return Pieces(table, strings, bytes({s[0] for s in strings}), tuple(markers.values()))
+    first_bytes = bytes(sorted({s[0] for s in strings}))
+    plain_text = _plain_text(table, first_bytes)
+    return Pieces(table, strings, first_bytes, tuple(markers.values()), plain_text)
+
+
+@lru_cache(maxsize=16)
+def _plain_text(table: TokenTable[bytes], first_bytes: bytes) -> TokenTable[str | None]:
+    def text_of(token_id: int) -> str | None:
+        piece = table[token_id]
+        text = piece.decode(errors="replace")
+        is_plain = "\ufffd" not in text and piece.translate(None, first_bytes) == piece
+        return text if is_plain else None
+
+    return TokenTable(text_of)
 
 
 @lru_cache(maxsize=32)

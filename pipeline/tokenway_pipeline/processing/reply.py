@@ -42,6 +42,8 @@ class Reply:
         self.is_strict = strict
         self._shape = _shape(prepared.form, prepared.stream, arrived) if prepared.form else None
         self._has_first_token = False
+        self._open_choices = len(prepared.jobs)
+        self._last_events = b""
         self._mismatches: set[str] = set()
         if prepared.warnings:
             client.warn(prepared.warnings)
@@ -62,7 +64,7 @@ class Reply:
             completion=sum(choice.completion_tokens for choice in started),
         )
         if error_type is None and self.is_stream:
-            self.client.stream(self._shape.closing_events())
+            self.client.end_stream(self._last_events + self._shape.closing_events())
         elif error_type is None:
             self.client.send(encode(self._shape.whole()))
 
@@ -76,6 +78,14 @@ class Reply:
         choice: Choice = self._shape.make_choice(sample)
         self._shape.choices[sample.index] = choice
         return choice
+
+    def end_choice(self, events: bytes) -> None:
+        """The last choice's events go out in one write with the stream's own ending."""
+        self._open_choices -= 1
+        if self._open_choices:
+            self.client.stream(events)
+        else:
+            self._last_events = events
 
     def leave_to_the_worker(self) -> None:
         if self._shape is not None:

@@ -82,9 +82,12 @@ class SampleSink(Sink):
             kept = decoder.count - choice.completion_tokens
             ids, logprobs = ids[:kept], logprobs and logprobs.first(kept)
         choice.completion_tokens = decoder.count
-        choice.add(text, ids, logprobs)
-        if self._streams and not self._owes_prompt and (events := choice.events()):
-            self._show(events)
+        if not self._streams or self._owes_prompt:
+            choice.add(text, ids, logprobs)
+        elif events := choice.add_as_events(text, ids, logprobs):
+            self.has_shown = True
+            if not self._write(events):
+                self._hold_back()
 
     def new_ids(self) -> Sequence[int]:
         return self._ids[self._resumed_at :]
@@ -141,7 +144,7 @@ class SampleSink(Sink):
         choice.add(self._decoder.flush(), [], None)
         choice.close(finish)
         if self._streams:
-            self.reply.client.stream(choice.events())
+            self.reply.end_choice(choice.events())
 
     def _reported(self) -> Finish | None:
         return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)

@@ -14,6 +14,7 @@ class Sink(ABC):
     __slots__ = (
         "_may_hold_back",
         "_source",
+        "_write",
         "has_shown",
         "held_back",
         "is_opaque",
@@ -27,6 +28,7 @@ class Sink(ABC):
         self.has_shown = False  # whether the client has seen any of this job's output
         self.held_back = False  # whether a slow client is why the worker is silent
         self.is_opaque = False  # whether the worker is silent until it is done
+        self._write = reply.client.stream
         self._may_hold_back = True
         self._source: EngineCall | None = None
 
@@ -62,10 +64,9 @@ class Sink(ABC):
         self._may_hold_back = False
         self._release()
 
-    def _show(self, events: bytes) -> None:
-        self.has_shown = True
-        keeps_up = self.reply.client.stream(events)
-        if not keeps_up and not self.held_back and self._may_hold_back and self._source:
+    def _hold_back(self) -> None:
+        """The client is not keeping up."""
+        if not self.held_back and self._may_hold_back and self._source:
             self.held_back = True
             self._source.pause()
             self.reply.client.when_drained(self._release)

@@ -7,8 +7,10 @@ that completes a stop, as if the tokens had come one at a time.
 from bisect import bisect_left
 from codecs import utf_8_decode
 from itertools import accumulate
+from operator import itemgetter
 
 from tokenway_pipeline.engine import Finish
+from tokenway_pipeline.limits import MAX_INT32
 from tokenway_pipeline.preparation.prepared import Sample
 from tokenway_pipeline.processing.pieces import read_pieces
 
@@ -23,6 +25,7 @@ class StopDecoder:
         "_partial",
         "_piece",
         "_pieces",
+        "_plain_text",
         "_stop_ids",
         "count",
         "stop",
@@ -32,11 +35,13 @@ class StopDecoder:
         stops = sample.stops
         self._pieces = read_pieces(sample.model.tokenizer, stops)
         self._piece = self._pieces.table.__getitem__
+        self._plain_text = self._pieces.plain_text
         self._first_bytes = self._pieces.first_bytes
         self._stop_ids = stops.token_ids
         self._keep_stop = stops.keep_stop
         self._least = sample.sampling.min_new_tokens
-        self._most = sample.sampling.max_new_tokens
+        most = sample.sampling.max_new_tokens
+        self._most = MAX_INT32 if most is None else most
         self._held = b""  # might be the start of a stop string
         self._partial = b""  # the start of a character
         self.count = 0  # ids that belong to the sample, the stop's included
@@ -44,7 +49,12 @@ class StopDecoder:
 
     def feed(self, ids: list[int]) -> str:
         """The text that is now safe to show. Ids past the end are not counted."""
-        if self._most is not None and self.count + len(ids) > self._most:
+        if len(ids) == 1 and not (self._held or self._partial) and self.count < self._most:
+            text = self._plain_text[ids[0]]
+            if text is not None and ids[0] not in self._stop_ids:
+                self.count += 1
+                return text
+        if self.count + len(ids) > self._most:
             ids = ids[: self._most - self.count]
             self.stop = Finish("length")
         trimmed = 0
@@ -52,7 +62,9 @@ class StopDecoder:
             self.stop = Finish("stop", ids[at])
             trimmed = 0 if self._keep_stop else 1
             ids = ids[: at + 1 - trimmed]
-        data = b"".join(map(self._piece, ids))
+        # `itemgetter` looks many up faster than `map`, but gives a tuple only for two or more.
+        table = self._pieces.table
+        data = b"".join(itemgetter(*ids)(table) if len(ids) > 1 else map(self._piece, ids))
         taken = len(ids) + trimmed
         # Most tokens hold no byte that a stop string starts with.
         if self._held or (self._first_bytes and data.translate(None, self._first_bytes) != data):

@@ -23,7 +23,7 @@ Count = Annotated[int, Field(ge=0, le=limits.MAX_INT32), _WHOLE]
 CountOrOff = Annotated[int, Field(ge=-1, le=limits.MAX_INT32), _WHOLE]
 SampleCount = Annotated[int, Field(ge=1, le=limits.MAX_N), _WHOLE]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _WHOLE]
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 TokenIdBatch = Annotated[list[TokenIds], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 StopStrings = Annotated[

@@ -1,11 +1,11 @@
 """Where a job runs, and why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.preparation.prepared import Job
+from tokenway_pipeline.records import record
 from tokenway_pipeline.selection.booking import Booking
 
 
@@ -17,7 +17,7 @@ class Pick(NamedTuple):
     booking: Booking | None  # None where the policy needs no estimates, or has no choice
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Placement:
     """One worker, or a prefill worker and a decode worker. It counts as their load in a `with`."""
 

@@ -20,6 +20,7 @@ class HttpClient:
         "_body",
         "_chunked",
         "_drain",
+        "_has_ended",
         "_headers",
         "_idle_rounds",
         "_length",
@@ -40,6 +41,7 @@ class HttpClient:
         self._chunked = request.version >= HttpVersion11
         self._transport: asyncio.Transport | None = None  # set once a stream has begun
         self._idle_rounds: int | None = None  # None unless a stream is expected
+        self._has_ended = False
         self._waiting: list[Callable[[], None]] = []
         self._drain: asyncio.Task[None] | None = None
 
@@ -58,15 +60,21 @@ class HttpClient:
     def expect_stream(self) -> None:
         self._idle_rounds = 0
 
-    def stream(self, events: bytes) -> bool:
+    def stream(self, events: bytes, ending: bytes = b"") -> bool:
         self._idle_rounds = 0
         data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked and events else events
-        if self._transport is None:
-            self._transport = self._request.transport
+        transport = self._transport
+        if transport is None:
+            transport = self._transport = self._request.transport
             data = self._stream_head() + data
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(data)
+        if transport is None or transport.is_closing():
+            return True
+        transport.write(data + ending)
         return not self._protocol.writing_paused
+
+    def end_stream(self, events: bytes) -> None:
+        self.stream(events, b"0\r\n\r\n" if self._chunked else b"")
+        self._has_ended, self._idle_rounds = True, None
 
     def comment_if_idle(self) -> None:
         """Called twice in each keep-alive period."""
@@ -85,7 +93,7 @@ class HttpClient:
         if self._drain is not None:
             self._drain.cancel()
         if self._transport is not None:
-            return self._end_stream(self._transport, error)
+            return self._close_stream(error)
         self._idle_rounds = None
         if error is not None:
             return error_response(error, self._headers)
@@ -103,17 +111,14 @@ class HttpClient:
                 self._request.transport.abort()
         return response
 
-    def _end_stream(
-        self, transport: asyncio.Transport, error: TokenwayError | None
-    ) -> web.StreamResponse:
+    def _close_stream(self, error: TokenwayError | None) -> web.StreamResponse:
         if error is not None:
-            self.stream(error_event(error))
+            self.end_stream(error_event(error))
         elif self._body:  # A worker answered whole, after a comment had opened the stream.
             body = self._body if isinstance(self._body, bytes) else b"".join(self._body)
-            self.stream(b"data: %b\n\n" % body.replace(b"\n", b" ").replace(b"\r", b" "))
-        self._idle_rounds = None
-        if self._chunked and not transport.is_closing():
-            transport.write(b"0\r\n\r\n")
+            self.end_stream(b"data: %b\n\n" % body.replace(b"\n", b" ").replace(b"\r", b" "))
+        elif not self._has_ended:
+            self.end_stream(b"")
         return _AlreadySent(keep_alive=self._stays_open())
 
     def _stream_head(self) -> bytes:

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import get_args
 
 from aiohttp import web
 from prometheus_client import (
     CONTENT_TYPE_PLAIN_0_0_4,
     CollectorRegistry,
     Counter,
-    Histogram,
     Metric,
     ProcessCollector,
     generate_latest,
@@ -18,6 +16,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tokenway.fleet.registry import Registry
+from tokenway.observability.histograms import Histogram
 from tokenway_pipeline.ports import Stage
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
@@ -53,17 +52,17 @@ class Metrics:
         self.first_token = Histogram(
             "tokenway_time_to_first_token_seconds",
             "From a request's arrival to its first token from a worker.",
-            ["route"],
-            buckets=_LATENCY_BUCKETS,
-            registry=registry,
+            "route",
+            _LATENCY_BUCKETS,
         )
         self.stages = Histogram(
             "tokenway_stage_seconds",
             "Time in each stage. Dispatch is the wait for the worker.",
-            ["stage"],
-            buckets=_STAGE_BUCKETS,
-            registry=registry,
+            "stage",
+            _STAGE_BUCKETS,
         )
+        registry.register(self.first_token)
+        registry.register(self.stages)
 
     def app(self) -> web.Application:
         async def scrape(_: web.Request) -> web.Response:
@@ -82,9 +81,9 @@ class RouteObserver:
         self._metrics = metrics
         self._route = route
         self._succeeded = metrics.requests.labels(route, "200")
-        self._stages = {stage: metrics.stages.labels(stage) for stage in get_args(Stage)}
+        self._stages = metrics.stages.series
         self._tokens = [metrics.tokens.labels(kind) for kind in ("prompt", "cached", "completion")]
-        self._first_token = metrics.first_token.labels(route)
+        self._first_token = metrics.first_token.series[route]
 
     def finished(self, status: int) -> None:
         if status == 200:
@@ -100,7 +99,8 @@ class RouteObserver:
 
     def tokens(self, prompt: int, cached: int, completion: int) -> None:
         for counter, count in zip(self._tokens, (prompt, cached, completion), strict=True):
-            counter.inc(count)
+            if count:
+                counter.inc(count)
 
     def retried(self, *, resumed: bool) -> None:
         self._metrics.retries.labels("resume" if resumed else "restart").inc()

@@ -130,7 +130,9 @@ class RelaySink(Sink):
             self.reply.client.set_head(*self._head)
         if events:
             self._latest = (self._latest[1], events)
-            self._show(events)
+            self.has_shown = True
+            if not self._write(events):
+                self._hold_back()
 
     def _report_missing_outputs(self, *, has_rows: bool = True) -> None:
         for key, cause in self._sightings.faults():

@@ -36,8 +36,10 @@ class GenerateCall:
         "_rows_received",
         "_send_abort",
         "_stream",
+        "_wants_extras",
         "_wants_logprobs",
         "_wants_masks",
+        "_wants_only_ids",
     )
 
     def __init__(
@@ -53,6 +55,8 @@ class GenerateCall:
         self._send_abort = send_abort
         self._wants_logprobs = request.logprobs is not None
         self._wants_masks = request.extras is not None and request.extras.sampling_mask is not None
+        self._wants_only_ids = not (self._wants_logprobs or self._wants_masks)
+        self._wants_extras = request.extras is not None
         self._is_extended = is_extended
         self._received = 0
         self._rows_received = 0
@@ -81,8 +85,13 @@ class GenerateCall:
             return
         try:
             response = _parse(message)
+            # Nearly every message: more ids for a request that wants nothing else.
+            if self._wants_only_ids and self._received and (ids := response.chunk.token_ids[:]):
+                self._received += len(ids)
+                self._listener.on_tokens(ids, None)
+                return
             is_chunk = response.HasField("chunk")
-            has_more = self._wants_masks or not (is_chunk and self._received)
+            has_more = self._wants_extras or not self._received
             more = read_outputs(message) if self._is_extended and has_more else None
         except DecodeError:
             self.cancel()

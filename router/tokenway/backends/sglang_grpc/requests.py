@@ -1,43 +1,43 @@
 """Writes a GenerateRequest."""
 
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends.sglang_grpc.extension import encode_options
 from tokenway_pipeline.engine import EngineRequest
 
+# Every one is written out, since an unset number reads as zero and not as its default.
+_NUMBERS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "max_new_tokens",
+    "min_new_tokens",
+    "ignore_eos",
+)
+_numbers_of = attrgetter(*_NUMBERS)
+
 
 def encode_request(request: EngineRequest) -> bytes:
     sampling = request.sampling
-    message = pb.GenerateRequest(
-        request_id=request.id,
-        stream=True,
-        log_metrics=True,
-        # At 0, which is what unset means here, the engine would bypass its prefix cache.
-        logprob_start_len=-1,
-        data_parallel_rank=request.dp_rank,
-        require_reasoning=sampling.require_reasoning,
-        # Every number is written out, since an unset one reads as zero and not as its default.
-        sampling_params=pb.SamplingParams(
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            min_p=sampling.min_p,
-            frequency_penalty=sampling.frequency_penalty,
-            presence_penalty=sampling.presence_penalty,
-            repetition_penalty=sampling.repetition_penalty,
-            max_new_tokens=sampling.max_new_tokens,
-            min_new_tokens=sampling.min_new_tokens,
-            ignore_eos=sampling.ignore_eos,
-            stop_token_ids=sampling.stop_token_ids,
-            logit_bias=sampling.logit_bias,
-            stream_interval=request.stream_interval,
-            skip_special_tokens=True,
-            spaces_between_special_tokens=True,
-            stop=request.stop_strings,
-            n=1,
-        ),
+    message = pb.GenerateRequest.FromString(
+        _common_settings(_numbers_of(sampling), request.stream_interval, sampling.require_reasoning)
     )
+    message.request_id = request.id
     message.tokenized.input_ids.extend(request.prompt_ids)
+    if request.dp_rank is not None:
+        message.data_parallel_rank = request.dp_rank
+    if sampling.stop_token_ids or sampling.logit_bias or request.stop_strings:
+        message.sampling_params.stop_token_ids.extend(sampling.stop_token_ids)
+        message.sampling_params.logit_bias.update(sampling.logit_bias)
+        message.sampling_params.stop.extend(request.stop_strings)
     if constraint := sampling.constraint:
         field = "ebnf_grammar" if constraint.kind == "ebnf" else constraint.kind
         setattr(message.sampling_params, field, constraint.text)
@@ -55,3 +55,26 @@ def encode_request(request: EngineRequest) -> bytes:
         message.disaggregated_params.bootstrap_room = bootstrap.room
     encoded: bytes = message.SerializeToString()
     return encoded + encode_options(request)
+
+
+@lru_cache(maxsize=256)
+def _common_settings(
+    numbers: tuple[Any, ...], stream_interval: int | None, require_reasoning: bool
+) -> bytes:
+    """Most requests share these, and parsing them is quicker than setting each."""
+    message = pb.GenerateRequest(
+        stream=True,
+        log_metrics=True,
+        # At 0, which is what unset means here, the engine would bypass its prefix cache.
+        logprob_start_len=-1,
+        require_reasoning=require_reasoning,
+        sampling_params=pb.SamplingParams(
+            **dict(zip(_NUMBERS, numbers, strict=True)),
+            stream_interval=stream_interval,
+            skip_special_tokens=True,
+            spaces_between_special_tokens=True,
+            n=1,
+        ),
+    )
+    encoded: bytes = message.SerializeToString()
+    return encoded

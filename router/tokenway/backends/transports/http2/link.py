@@ -37,6 +37,7 @@ class Link(asyncio.Protocol):
         self.lost: asyncio.Future[str] = self._loop.create_future()  # with the reason
         self._pool = pool
         self._socket: asyncio.Transport | None = None
+        self._unsent: list[bytes] = []
         self._drop_reason = ""
 
     def drop(self, reason: str) -> None:
@@ -71,8 +72,15 @@ class Link(asyncio.Protocol):
         self.connection.end_calls(reason)
 
     def write(self, data: bytes) -> None:
+        """The calls that start in one turn of the loop share one system call."""
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(data)
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
         if self._socket is not None and not self._socket.is_closing():
-            self._socket.write(data)
+            self._socket.write(b"".join(unsent))
 
     def on_settings(self) -> None:
         if self.connection.has_room and not self.ready.done():
