@@ -35,7 +35,7 @@ async def test_bad_input_is_refused_by_name(single):
         (TOKENIZE, {"prompt": "a", "messages": HELLO}, "prompt"),
         (TOKENIZE, {"prompt": [1]}, "prompt[0]"),
         (TOKENIZE, {"messages": sound}, "messages[0].content[0].input_audio"),
-        (DETOKENIZE, {"tokens": [[1], [-1]]}, "tokens"),
+        (DETOKENIZE, {"tokens": [[1], [-1]]}, "tokens[1][0]"),
         (DETOKENIZE, {"tokens": [2**70]}, "tokens"),
     ]:
         answer = await single.post(path, body)

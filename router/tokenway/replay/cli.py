@@ -61,4 +61,4 @@ def _check(settings: ReplaySettings) -> None:
         if file.suffix not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
             raise ConfigError("--plot: give a .png, .svg or .pdf file in a folder that exists")
         if not find_spec("matplotlib"):
-            raise ConfigError("--plot needs matplotlib: pip install 'tokenway[plot]'")
+            raise ConfigError("--plot needs matplotlib: pip install '.[plot]'")
