@@ -44,6 +44,11 @@ def _parse_arguments() -> argparse.Namespace:
     add("--limit", type=positive, default=2400, help="requests of each (default: 2400)")
     add("--rate", type=bounded(float, 0.001), default=2.0, help="times the trace's (default: 2)")
     add("--speedup", type=int, choices=[1, 2, 5, 10], default=5, help="of the clock (default: 5)")
+    add(
+        "--hide-throughput",
+        action="store_true",
+        help="workers report no generation speed, which SMG would take for their prefill speed",
+    )
     add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")
     add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
     return parser.parse_args()
@@ -53,10 +58,11 @@ async def _run(args: argparse.Namespace) -> int:
     settings = ReplaySettings(rate=args.rate, speedup=args.speedup, model=MODEL_NAME)
     traces = {path: read_trace(path, settings.block_size, args.limit) for path in args.traces}
     routers, status = [find_tokenway(args.tokenway), find_smg(args.smg)], 0
+    more_flags = ["--hide-throughput"] if args.hide_throughput else []
     print(f"Tokenway {routers[0].version}, SMG {routers[1].version}, clock ×{args.speedup}")
     for path, trace in traces.items():
         print(f"\n{path.name}, {len(trace)} requests", flush=True)
-        ours, theirs = [await _replay(router, trace, settings) for router in routers]
+        ours, theirs = [await _replay(router, trace, settings, more_flags) for router in routers]
         print(table([ours, theirs]))
         if ours.errors or theirs.errors:
             status = 1
@@ -70,9 +76,11 @@ async def _run(args: argparse.Namespace) -> int:
     return status
 
 
-async def _replay(router: Router, trace: Sequence[Record], settings: ReplaySettings) -> Result:
+async def _replay(
+    router: Router, trace: Sequence[Record], settings: ReplaySettings, more_flags: list[str]
+) -> Result:
     """On workers of its own, so that each router starts with empty caches."""
-    model, flags = locate(DEFAULT_MODEL), _worker_flags(trace, settings)
+    model, flags = locate(DEFAULT_MODEL), _worker_flags(trace, settings) + more_flags
     async with AsyncExitStack() as stack:
         workers = [
             await stack.enter_async_context(start_simulator(model, flags))

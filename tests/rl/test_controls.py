@@ -3,6 +3,7 @@
 import asyncio
 from urllib.parse import quote
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.clusters import CHAT, HELLO, control
@@ -172,3 +173,13 @@ async def test_flush_loads_and_metrics_reach_every_worker(start, protocol):
     [family] = [family for family in families if family.name == "sglang_num_running_reqs"]
     assert {s.labels["worker_addr"] for s in family.samples} == {w.url for w in cluster.workers}
     running.cancel()
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+async def test_loads_show_the_generation_speed_unless_the_worker_hides_it(start, hidden):
+    cluster = await start(sim={"hide_throughput": hidden})
+    running = begin(cluster, endless())
+    await until(lambda: cluster.worker.tokens_generated > 15)
+    [worker] = (await cluster.get("/get_loads")).json["workers"]
+    running.cancel()
+    assert (worker["ranks"][0]["gen_throughput"] == 0) == hidden

@@ -58,6 +58,10 @@ WORKER_FLAGS: dict[str, dict[str, Any]] = {
         "action": "store_true",
         "help": "neither announce nor read the RL extension, as a stock SGLang worker",
     },
+    "--hide-throughput": {
+        "action": "store_true",
+        "help": "report a gen_throughput of 0, as an engine that does not measure it",
+    },
     "--random-seed": _number(int, 0) | {"help": "for sampling, and for the rates of faults"},
     "--disaggregation-mode": {
         "choices": ("null", "prefill", "decode"),

@@ -60,7 +60,7 @@ class _RankMeter:
             num_used_tokens=used,
             max_total_num_tokens=worker.engine.token_capacity,
             token_usage=min(used / worker.engine.token_capacity, 1.0),
-            gen_throughput=self._tokens_per_second,
+            gen_throughput=0.0 if worker.settings.hide_throughput else self._tokens_per_second,
             cache_hit_rate=totals.cached / max(totals.prompt, 1),
         )
 

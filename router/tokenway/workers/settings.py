@@ -29,6 +29,7 @@ class WorkerSettings:
     complete_repeats: Literal["last-chunk", "everything"] = "last-chunk"
     incremental_streaming_output: bool = False
     stock_protocol: bool = False
+    hide_throughput: bool = False
     random_seed: int | None = None
     disaggregation_mode: Role = "null"
     disaggregation_bootstrap_port: int = 8998
