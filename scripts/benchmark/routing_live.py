@@ -47,7 +47,7 @@ def _parse_arguments() -> argparse.Namespace:
     add(
         "--hide-throughput",
         action="store_true",
-        help="workers report no generation speed, which SMG would take for their prefill speed",
+        help="workers report no generation speed, with which SMG routes far worse here",
     )
     add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")
     add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
