@@ -5,6 +5,7 @@ from tokenway_pipeline.preparation.prepared import Sample
 
 # The output's name, and what is wrong with it.
 Fault = tuple[str, str]
+MISSING = "it was asked for, and the worker did not return it"
 
 
 def check_tokens(sample: Sample, ids: list[int], logprobs: Logprobs | None) -> Fault | None:

@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from tokenway_pipeline.engine import Extras, Finish, Rows
 from tokenway_pipeline.preparation.prepared import Sample
-from tokenway_pipeline.processing.checks import Fault
+from tokenway_pipeline.processing.checks import MISSING, Fault
 
 
 def settle_rows(
@@ -37,7 +37,7 @@ def settle_rows(
         else:
             count = None
         if count is None:
-            faults.append((name, "it was asked for, and the worker did not return it"))
+            faults.append((name, MISSING))
         elif count != (expected := max(0, end - (start or 0))):
             faults.append((name, f"it does not hold the {expected} rows from position {start} on"))
     return fields, faults

@@ -14,7 +14,6 @@ from tokenway.fleet.registry import Registry
 from tokenway_pipeline.errors import FieldError, WorkerError
 from tokenway_pipeline.protocols.common import Body
 from tokenway_pipeline.run import Pipeline
-from tokenway_pipeline.traffic import Ticket
 
 T = TypeVar("T")
 
@@ -97,7 +96,8 @@ class ControlRoutes:
         tickets = self._traffic.abort_all()
         busy = [member for member in self._registry.members if member.load]
         await asyncio.gather(*(m.adapter.abort_all() for m in busy), return_exceptions=True)
-        await until_ended(tickets)
+        for ticket in tickets:
+            await ticket.ended()
         return len(tickets)
 
     async def _ask_all(
@@ -116,11 +116,6 @@ class ControlRoutes:
         asked = [m for m in members if m.worker.health.answers_probes or not only_alive]
         await asyncio.gather(*map(ask_one, asked))
         return answers, failures
-
-
-async def until_ended(tickets: list[Ticket]) -> None:
-    for ticket in tickets:
-        await ticket.ended()
 
 
 def _tokens_in_use(ranks: list[dict[str, object]]) -> int:

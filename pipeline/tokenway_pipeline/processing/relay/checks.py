@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from tokenway_pipeline.preparation.prepared import Relay, Route
-from tokenway_pipeline.processing.checks import Fault
+from tokenway_pipeline.processing.checks import MISSING, Fault
 from tokenway_pipeline.processing.relay.documents import Part
 from tokenway_pipeline.processing.relay.tensors import TENSOR_KEYS, TensorShelf
 
@@ -38,7 +38,7 @@ class Sightings:
     def faults(self) -> list[Fault]:
         """A request that was aborted in the queue has nothing to show."""
         missing = [] if self._aborted else sorted(self._due)
-        return [(key, "it was asked for, and the worker did not return it") for key in missing]
+        return [(key, MISSING) for key in missing]
 
 
 @cache
