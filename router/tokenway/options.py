@@ -76,6 +76,11 @@ def bounded(kind: Callable[[str], float], low: float, high: float = 2**63) -> Ca
     return number
 
 
+PORT = bounded(int, 0, 65535)
+COUNT = bounded(int, 1)
+INTERVAL = bounded(float, 0.001)
+
+
 def _default(field: dataclasses.Field[Any]) -> Any:
     return field.default_factory() if callable(field.default_factory) else field.default
 

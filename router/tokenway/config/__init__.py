@@ -1,0 +1,38 @@
+"""The router's settings. Flags keep the names that sglang-router and SMG give them.
+
+Each module declares the flags of one subject. `RouterConfig` has them all, as flat fields.
+"""
+
+from dataclasses import dataclass
+
+from tokenway.config.access import AccessFlags
+from tokenway.config.health import HealthFlags
+from tokenway.config.limits import LimitFlags
+from tokenway.config.listening import ListeningFlags
+from tokenway.config.model import ModelFlags
+from tokenway.config.observing import DEFAULT_PROMETHEUS_PORT, ObservingFlags
+from tokenway.config.retries import RetryFlags
+from tokenway.config.routing import RoutingFlags
+from tokenway.config.workers import WorkerFlags
+
+__all__ = ["DEFAULT_PROMETHEUS_PORT", "RouterConfig"]
+
+
+# A dataclass takes its fields from its last base first, so --help lists these from the bottom up.
+@dataclass
+class RouterConfig(
+    ObservingFlags,
+    AccessFlags,
+    LimitFlags,
+    HealthFlags,
+    RetryFlags,
+    ModelFlags,
+    RoutingFlags,
+    WorkerFlags,
+    ListeningFlags,
+):
+    def check(self) -> None:
+        """Refuse settings that contradict each other, or that name unusable files."""
+        for subject in reversed(RouterConfig.__bases__):
+            if check := vars(subject).get("check"):
+                check(self)

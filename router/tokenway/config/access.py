@@ -1,0 +1,61 @@
+"""Keys and certificates, towards clients and towards workers."""
+
+import ssl
+from dataclasses import dataclass
+
+from tokenway.backends.transports.endpoint import ClientTls
+from tokenway.options import ConfigError, option
+
+ACCESS = "Access"
+
+
+@dataclass
+class AccessFlags:
+    api_key: str | None = option(None, ACCESS, "key that clients must send", secret=True)
+    admin_api_key: str | None = option(
+        None, ACCESS, "key for the admin routes; else --api-key", secret=True
+    )
+    worker_api_key: str | None = option(None, ACCESS, "key to send to workers", secret=True)
+    server_cert_path: str | None = option(
+        None, ACCESS, "certificate with which to serve HTTPS", flag="tls_cert_path", metavar="FILE"
+    )
+    server_key_path: str | None = option(
+        None, ACCESS, "its key", flag="tls_key_path", metavar="FILE"
+    )
+    ca_cert_paths: list[str] = option(
+        [], ACCESS, "authorities to trust for grpcs:// and https:// workers", metavar="FILE"
+    )
+    client_cert_path: str | None = option(
+        None, ACCESS, "certificate to show workers", metavar="FILE"
+    )
+    client_key_path: str | None = option(None, ACCESS, "its key", metavar="FILE")
+
+    def check(self) -> None:
+        for name in ("api_key", "admin_api_key", "worker_api_key"):
+            key = getattr(self, name)
+            if key is not None and not (
+                key.isascii() and key.isprintable() and key.strip() == key != ""
+            ):
+                flag = name.replace("_", "-")
+                raise ConfigError(
+                    f"--{flag} must be printable ASCII, not empty, with no outer space"
+                )
+        try:
+            if self.ca_cert_paths or self.client_cert_path or self.client_key_path:
+                self.worker_tls().context()
+        except (OSError, ValueError) as error:
+            flags = "--ca-cert-paths, --client-cert-path, --client-key-path"
+            raise ConfigError(f"{flags}: {error}") from None
+
+    def server_tls(self) -> ssl.SSLContext | None:
+        if not self.server_cert_path and not self.server_key_path:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.server_cert_path or "", self.server_key_path)
+        except OSError as error:
+            raise ConfigError(f"--tls-cert-path, --tls-key-path: {error}") from None
+        return context
+
+    def worker_tls(self) -> ClientTls:
+        return ClientTls(tuple(self.ca_cert_paths), self.client_cert_path, self.client_key_path)

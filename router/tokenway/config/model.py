@@ -1,0 +1,24 @@
+"""Where the model's tokenizer, template and formats come from."""
+
+from dataclasses import dataclass
+
+from tokenway.options import option
+
+MODEL = "Model"
+
+
+@dataclass
+class ModelFlags:
+    model_path: str | None = option(None, MODEL, "folder or hub name of the model")
+    tokenizer_path: str | None = option(
+        None, MODEL, "folder or hub name; else --model-path, else what the worker reports"
+    )
+    chat_template: str | None = option(
+        None, MODEL, "a template to use in place of the model's", metavar="FILE"
+    )
+    tool_call_parser: str | None = option(
+        None, MODEL, "the format of its tool calls; else told from the template", metavar="NAME"
+    )
+    reasoning_parser: str | None = option(
+        None, MODEL, "the format of its reasoning; else told from the template", metavar="NAME"
+    )
