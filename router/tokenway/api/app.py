@@ -6,6 +6,7 @@ from aiohttp.typedefs import Handler
 from tokenway.api.access import guarded
 from tokenway.api.controls import ControlRoutes
 from tokenway.api.exchanges import OpenExchanges
+from tokenway.api.http_client import HttpClient
 from tokenway.api.inference import InferenceRoute
 from tokenway.api.responses import error_bodies
 from tokenway.api.status import StatusRoutes
@@ -37,7 +38,7 @@ def make_app(
         ("GET", "/readiness", status.readiness),
     ]
     serving: Routes = [
-        *(("POST", r.value, local_first(r, registry, run.handle)) for r, run in inference.items()),
+        *(("POST", r.value, local_first(r, registry, _http(run))) for r, run in inference.items()),
         ("GET", "/v1/models", status.models),
         ("GET", "/v1/models/{name:.+}", status.model),
         ("GET", "/get_model_info", status.model_info),
@@ -73,3 +74,10 @@ def make_app(
         for spelling in (path, path + "/", "/" + path)
     )
     return app
+
+
+def _http(route: InferenceRoute) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        return await route.answer(HttpClient(request))
+
+    return handle

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from aiohttp import HttpVersion11, web
 
-from tokenway.api.responses import error_event, error_response
+from tokenway.api.responses import as_client_error, error_event, error_response
 from tokenway.api.warnings import warning_headers
+from tokenway.observability.request_ids import REQUEST_ID_HEADER
 from tokenway_pipeline.errors import TokenwayError
 
 _ONE_WRITE_BYTES = 1 << 20
@@ -26,15 +27,17 @@ class HttpClient:
         "_length",
         "_protocol",
         "_request",
-        "_status",
         "_transport",
         "_waiting",
+        "headers",
+        "status",
     )
 
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self._protocol = request.protocol
-        self._status = 200
+        self.headers: Mapping[str, str] = request.headers
+        self.status = 200
         self._headers: dict[str, str] = {"Content-Type": "application/json"}
         self._body: bytes | Iterator[bytes] = b""
         self._length: int | None = None
@@ -45,11 +48,21 @@ class HttpClient:
         self._waiting: list[Callable[[], None]] = []
         self._drain: asyncio.Task[None] | None = None
 
+    def identify(self, request_id: str) -> None:
+        self._headers[REQUEST_ID_HEADER] = request_id
+
+    async def read(self) -> bytes:
+        """Taken as JSON whatever the content type says, since `curl -d` calls it a form."""
+        try:
+            return await self._request.read()
+        except Exception as error:
+            raise as_client_error(error, self._request) from None
+
     def warn(self, warnings: Sequence[str]) -> None:
         self._headers |= warning_headers(self._request.path, warnings)
 
     def set_head(self, status: int, headers: Mapping[str, str]) -> None:
-        self._status = status
+        self.status = status
         self._headers |= {name.title(): value for name, value in headers.items()}
 
     def send(self, body: bytes | Iterator[bytes], length: int | None = None) -> None:
@@ -77,7 +90,6 @@ class HttpClient:
         self._has_ended, self._idle_rounds = True, None
 
     def comment_if_idle(self) -> None:
-        """Called twice in each keep-alive period."""
         if self._idle_rounds is not None and not self._protocol.writing_paused:
             self._idle_rounds += 1
             if self._idle_rounds > 1:
@@ -98,8 +110,8 @@ class HttpClient:
         if error is not None:
             return error_response(error, self._headers)
         if isinstance(self._body, bytes):
-            return web.Response(body=self._body, status=self._status, headers=self._headers)
-        response = web.StreamResponse(status=self._status, headers=self._headers)
+            return web.Response(body=self._body, status=self.status, headers=self._headers)
+        response = web.StreamResponse(status=self.status, headers=self._headers)
         response.content_length = self._length
         await response.prepare(self._request)
         try:

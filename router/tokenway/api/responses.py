@@ -9,6 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tokenway.api.warnings import warning_headers
+from tokenway.observability.request_ids import REQUEST_ID_HEADER, request_id
 from tokenway_pipeline.errors import RelayedError, TokenwayError
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, validate
@@ -31,11 +32,12 @@ def json_response(
     return web.Response(body=msgspec.json.encode(value), status=status, headers=headers)
 
 
-def error_response(error: TokenwayError, headers: Mapping[str, str] | None = None) -> web.Response:
+def error_response(error: TokenwayError, headers: Mapping[str, str]) -> web.Response:
     if isinstance(error, RelayedError):
-        return web.Response(body=error.content, status=error.status, headers=error.headers)
+        headers = {**error.headers, REQUEST_ID_HEADER: headers[REQUEST_ID_HEADER]}
+        return web.Response(body=error.content, status=error.status, headers=headers)
     advice = _ADVICE.get(error.status, {})
-    return json_response(error.body(), error.status, {**(headers or {}), **advice})
+    return json_response(error.body(), error.status, {**headers, **advice})
 
 
 def error_event(error: TokenwayError) -> bytes:
@@ -75,7 +77,8 @@ async def error_bodies(request: web.Request, handler: Handler) -> web.StreamResp
     try:
         return await handler(request)
     except Exception as error:
-        response = error_response(as_client_error(error, request))
+        headers = {REQUEST_ID_HEADER: request_id(request.headers)}
+        response = error_response(as_client_error(error, request), headers)
         if isinstance(error, web.HTTPMethodNotAllowed):
             response.headers["Allow"] = error.headers["Allow"]
         return response

@@ -64,14 +64,27 @@ class Metrics:
         registry.register(self.first_token)
         registry.register(self.stages)
 
+    async def gather(self) -> list[Metric]:
+        """All that `/metrics` and the status page show."""
+        return list(self._registry.collect())
+
     def app(self) -> web.Application:
         async def scrape(_: web.Request) -> web.Response:
             headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-            return web.Response(body=generate_latest(self._registry), headers=headers)
+            body = generate_latest(_Gathered(await self.gather()))
+            return web.Response(body=body, headers=headers)
 
         app = web.Application()
         app.add_routes([web.get("/metrics", scrape), web.get("/metrics/", scrape)])
         return app
+
+
+class _Gathered(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
 
 
 class RouteObserver:

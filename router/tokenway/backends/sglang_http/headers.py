@@ -14,7 +14,7 @@ _NOT_TO_WORKERS = _OWN | {
     "content-type",
     "proxy-authorization",
 }
-_NOT_TO_CLIENTS = _OWN | {"date", "server"}
+_NOT_TO_CLIENTS = _OWN | {"date", "server", "x-request-id"}
 _CREDENTIALS = {"authorization", "x-api-key"}
 
 
