@@ -1,13 +1,21 @@
 """What the pipeline needs from the door that a request came in by."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:  # The stages import this module.
+    from tokenway_pipeline.preparation.prepared import Prepared
+    from tokenway_pipeline.processing.choice import Shape
 
 Stage = Literal["preparation", "selection", "building", "dispatch", "processing"]
 
 
 class Client(Protocol):
     """The way back to whoever asked. Nothing is sent before the first `send` or `stream`."""
+
+    def own_shape(self, prepared: "Prepared") -> "Shape[Any] | None":
+        """How to write samples, for a door that speaks no JSON. An HTTP worker's reply still
+        arrives as the worker wrote it, and the shape then has no choices."""
 
     def warn(self, warnings: Sequence[str]) -> None: ...
 

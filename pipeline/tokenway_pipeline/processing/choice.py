@@ -1,12 +1,14 @@
 """What every reply shape does for one sample."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from tokenway_pipeline.engine import Finish, Logprobs
+from tokenway_pipeline.engine import Finish, Logprobs, Rows
 from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.processing.rows import as_meta_info
 
 encode = msgspec.json.Encoder().encode
 
@@ -36,12 +38,15 @@ class Choice(ABC):
         self.add(text, ids, logprobs)
         return self.events()
 
+    def add_tensors(self, tensors: Mapping[str, Rows], store_ref: Mapping[str, Any] | None) -> None:
+        self.extras = as_meta_info(self.sample, tensors, store_ref)
+
     def close(self, finish: Finish) -> None:
         self.finish = finish
 
     @abstractmethod
     def events(self) -> bytes:
-        """Server-sent events for what was added since the last call. Can be empty."""
+        """The stream's bytes for what was added since the last call. Can be empty."""
 
 
 ChoiceT = TypeVar("ChoiceT", bound=Choice)
@@ -61,7 +66,10 @@ class Shape(ABC, Generic[ChoiceT]):
 
     @abstractmethod
     def whole(self) -> Any:
-        """The reply as one JSON value."""
+        """The reply as one value."""
+
+    def body(self) -> bytes:
+        return encode(self.whole())
 
     def closing_events(self) -> bytes:
         return b"data: [DONE]\n\n"

@@ -17,7 +17,7 @@ from tokenway_pipeline.preparation.prepared import (
     Sample,
 )
 from tokenway_pipeline.processing.chat import ChatChoice
-from tokenway_pipeline.processing.choice import Choice, Shape, encode
+from tokenway_pipeline.processing.choice import Choice, Shape
 from tokenway_pipeline.processing.completion import CompletionChoice
 from tokenway_pipeline.processing.generate import GenerateShape
 from tokenway_pipeline.processing.openai import Envelope, OpenAIShape
@@ -40,7 +40,9 @@ class Reply:
         self._explains = EXPLAIN_HEADER in request.headers
         self.is_stream = prepared.stream
         self.is_strict = strict
-        self._shape = _shape(prepared.form, prepared.stream, arrived) if prepared.form else None
+        self._shape = client.own_shape(prepared)
+        if self._shape is None and prepared.form:
+            self._shape = _shape(prepared.form, prepared.stream, arrived)
         self._has_first_token = False
         self._open_choices = len(prepared.jobs)
         self._last_events = b""
@@ -66,7 +68,7 @@ class Reply:
         if error_type is None and self.is_stream:
             self.client.end_stream(self._last_events + self._shape.closing_events())
         elif error_type is None:
-            self.client.send(encode(self._shape.whole()))
+            self.client.send(self._shape.body())
 
     def placed(self, placement: Placement) -> None:
         if self._explains:

@@ -15,17 +15,15 @@ from tokenway_pipeline.processing.checks import MISSING, Fault
 
 def settle_rows(
     sample: Sample, completion_tokens: int, legs: Sequence[Finish]
-) -> tuple[dict[str, Any], list[Fault]]:
-    """The fields for `meta_info`, and their faults. In a pair, prefill's finish comes first."""
+) -> tuple[dict[str, Rows], Mapping[str, Any] | None, list[Fault]]:
+    """The tensors, the store's reference, and the faults. Prefill's finish comes first."""
     extras, prompt_length = sample.extras, len(sample.prompt_ids)
     assert extras is not None
     # The last token was never fed back to the model, so it has no row.
     end = prompt_length + completion_tokens - 1
-    fields: dict[str, Any] = {}
+    tensors: dict[str, Rows] = {}
     faults: list[Fault] = []
     ref = legs[-1].store_ref if legs else None
-    if ref is not None:
-        fields["output_store_ref"] = ref
     for name, start in _asked(extras).items():
         if extras.via_store and name != "hidden_states":
             count = _stored_row_count(ref, name)
@@ -33,14 +31,24 @@ def settle_rows(
             # The engine keeps no hidden states for a prefix that it had cached.
             start = min(rows.start, prompt_length - 1) if start is None else start
             count = rows.shape[0] if rows.start == start or not rows.shape[0] else -1
-            fields |= _write(name, rows, extras, prompt_length)
+            tensors[name] = rows
         else:
             count = None
         if count is None:
             faults.append((name, MISSING))
         elif count != (expected := max(0, end - (start or 0))):
             faults.append((name, f"it does not hold the {expected} rows from position {start} on"))
-    return fields, faults
+    return tensors, ref, faults
+
+
+def as_meta_info(
+    sample: Sample, tensors: Mapping[str, Rows], store_ref: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    assert sample.extras is not None
+    fields: dict[str, Any] = {} if store_ref is None else {"output_store_ref": store_ref}
+    for name, rows in tensors.items():
+        fields |= _write(name, rows, sample.extras, len(sample.prompt_ids))
+    return fields
 
 
 def _asked(extras: Extras) -> dict[str, int | None]:

@@ -138,7 +138,8 @@ class SampleSink(Sink):
             self.reply.mismatch(sample.id, "output_ids", counts)
         if sample.extras is not None and (choice.completion_tokens or finish.reason != "abort"):
             legs = [self._finishes[role] for role in Role if role in self._finishes]
-            choice.extras, faults = settle_rows(sample, choice.completion_tokens, legs)
+            tensors, store_ref, faults = settle_rows(sample, choice.completion_tokens, legs)
+            choice.add_tensors(tensors, store_ref)
             for fault in faults:
                 self.reply.mismatch(sample.id, *fault)
         choice.add(self._decoder.flush(), [], None)

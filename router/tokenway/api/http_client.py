@@ -58,6 +58,9 @@ class HttpClient:
         except Exception as error:
             raise as_client_error(error, self._request) from None
 
+    def own_shape(self, prepared: object) -> None:
+        """The pipeline's shapes are this door's."""
+
     def warn(self, warnings: Sequence[str]) -> None:
         self._headers |= warning_headers(self._request.path, warnings)
 
