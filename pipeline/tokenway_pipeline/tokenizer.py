@@ -1,10 +1,12 @@
 """Text to ids, and each id to its bytes, on `tokenizers` 0.2x and 1.x alike."""
 
 import re
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 import tokenizers
 
 from tokenway_pipeline.model_files import (
@@ -13,8 +15,10 @@ from tokenway_pipeline.model_files import (
     read_eos_ids,
     read_special_tokens,
 )
+from tokenway_pipeline.packed_ids import PackedIds, from_numpy
 
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+_SHORT_CHARS = 1024
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -71,19 +75,23 @@ class Tokenizer:
         return cls(inner, read_special_tokens(folder), read_eos_ids(folder))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self.encode_packed(text, add_special_tokens=add_special_tokens).tolist()
+
+    def encode_packed(self, text: str, *, add_special_tokens: bool) -> PackedIds:
         if _COMPILES:
             encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
+            if len(text) > _SHORT_CHARS:
+                return from_numpy(np.from_dlpack(encoding.ids_dlpack))
         else:
             # Unlike `encode`, this computes no offsets and lets go of the GIL.
             [encoding] = self._inner.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
             )
-        ids: list[int] = encoding.ids
-        return ids
+        return array("I", encoding.ids)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         """The text of a sequence that starts with these ids."""
-        text: str = self._inner.decode(ids, skip_special_tokens=skip_special_tokens)
+        text: str = self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
         return text
 
     def piece(self, token_id: int) -> bytes:

@@ -63,7 +63,7 @@ def _tokenize(fields: Json, model: Model, audit: Audit) -> Json:
     audit.review_extras(request)
     texts = [given] if isinstance(given, str) else given
     check_sample_count(len(texts), field)
-    rows = [encode_text(text, field, model, request.add_special_tokens) for text in texts]
+    rows = [encode_text(text, field, model, request.add_special_tokens).tolist() for text in texts]
     return {
         "tokens": rows[0] if isinstance(given, str) else rows,
         "count": len(rows[0]) if isinstance(given, str) else [len(row) for row in rows],

@@ -19,9 +19,10 @@ class ChatTemplate:
         self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None
     ) -> None:
         tree, self._template = compile_template(source)
-        # Jinja copies these at each render, and its own ChainMap is slow to copy.
+        # Jinja reads these at each render, and its own ChainMap is slow.
         self._template.globals = dict(self._template.globals)
-        self._named_tokens = named_tokens
+        defaults = {"documents": None, "add_generation_prompt": True, **named_tokens}
+        self._defaults = {**self._template.globals, **defaults}
         self.source = source
         self.variables = {n.name for n in tree.find_all(jinja2.nodes.Name) if n.ctx == "load"}
         self.habits = observe_habits(tree, self.render)
@@ -43,10 +44,10 @@ class ChatTemplate:
         tools: Sequence[Json] | None = None,
         variables: Json | None = None,
     ) -> str:
-        context = {"documents": None, "add_generation_prompt": True, **self._named_tokens}
+        values = {**self._defaults, **(variables or {}), "messages": messages, "tools": tools}
+        template = self._template
         try:
-            return self._template.render(
-                context | (variables or {}), messages=messages, tools=tools
-            )
+            # `Template.render` would copy the values twice more.
+            return "".join(template.root_render_func(template.new_context(values, shared=True)))
         except Exception as error:  # A template is a program, and these messages broke it.
             raise FieldError("messages", f"the chat template refused them: {error}") from error

@@ -8,9 +8,13 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenway_pipeline.model_files import ModelFileError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length"})
 
 
 def compile_template(source: str) -> tuple[jinja2.nodes.Template, jinja2.Template]:
@@ -20,6 +24,17 @@ def compile_template(source: str) -> tuple[jinja2.nodes.Template, jinja2.Templat
         raise ModelFileError(
             f"the chat template has an error on line {error.lineno}: {error.message}"
         ) from error
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules, with a short way for what templates read for each message."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_FACTS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -42,7 +57,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
+_ENVIRONMENT = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json

@@ -1,13 +1,14 @@
 """Turns a body into a checked model, or into an error that names the field."""
 
 import codecs
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ValidationError
 
-from tokenway_pipeline import limits
+from tokenway_pipeline import limits, packed_ids
 from tokenway_pipeline.errors import FieldError, TokenwayError
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -15,6 +16,9 @@ T = TypeVar("T")
 Path = tuple[int | str, ...]
 
 _TOKEN_ID_FIELDS = ("input_ids", "prompt")
+_ID_LIST = re.compile(rb'"(?:input_ids|prompt)"\s*:\s*\[')
+_LONG_LIST_BYTES = 2048
+_VALUE = msgspec.json.Decoder()
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 _SHALLOW_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -33,8 +37,12 @@ def parse_object(body: bytes) -> dict[str, Any]:
     # The parser keeps the GIL, so its work must be bounded before it starts.
     if len(body) > limits.MAX_JSON_VALUES and body.count(b",") > limits.MAX_JSON_VALUES:
         raise TokenwayError(413, f"the request body holds over {limits.MAX_JSON_VALUES} values")
-    fields = _decode(_OBJECT, body)
-    _check_nesting(fields)
+    if len(body) > _LONG_LIST_BYTES and _ID_LIST.search(body):
+        fields = {name: _read_field(name, raw, body) for name, raw in split_object(body).items()}
+    else:
+        fields = _decode(_OBJECT, body)
+    if len(body) > _LONG_LIST_BYTES or body.count(b"[") + body.count(b"{") > limits.MAX_NESTING:
+        _check_nesting(fields)
     return fields
 
 
@@ -50,9 +58,14 @@ def validate(model: type[Model], fields: dict[str, Any]) -> Model:
         raise _explain(error, fields) from None
 
 
-def _decode(decoder: msgspec.json.Decoder[dict[str, T]], body: bytes) -> dict[str, T]:
+def _read_field(name: str, raw: msgspec.Raw, body: bytes) -> Any:
+    is_long_prompt = name in _TOKEN_ID_FIELDS and len(raw) > _LONG_LIST_BYTES
+    return (is_long_prompt and packed_ids.from_json(bytes(raw))) or _decode(_VALUE, body, raw)
+
+
+def _decode(decoder: msgspec.json.Decoder[T], body: bytes, part: msgspec.Raw | None = None) -> T:
     try:
-        return decoder.decode(body)
+        return decoder.decode(part or body)
     except RecursionError:
         raise _bad_body(f"is nested more than {limits.MAX_NESTING} deep") from None
     except ValueError as error:

@@ -1,10 +1,12 @@
 """Makes a prompt's ids, and checks them against the model."""
 
+from array import array
 from collections.abc import Sequence
 
 from tokenway_pipeline import limits
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.packed_ids import PackedIds, largest
 from tokenway_pipeline.records import record
 
 PromptInput = str | list[int] | list[str] | list[list[int]]
@@ -12,7 +14,7 @@ PromptInput = str | list[int] | list[str] | list[list[int]]
 
 @record
 class Prompt:
-    ids: list[int]
+    ids: PackedIds
     text: str | None
 
 
@@ -35,22 +37,23 @@ def read_prompt(
 ) -> Prompt:
     if isinstance(given, str):
         prompt = Prompt(encode_text(given, field, model, add_special_tokens), given)
+        # A tokenizer can know a token that the model has no embedding for.
+        if model.tokenizer.size > model.vocab_size:
+            check_ids(prompt.ids, field, model)
     else:
-        prompt = Prompt(given, None)
+        check_ids(given, field, model)
+        prompt = Prompt(array("I", given), None)
     if not prompt.ids:
         raise FieldError(field, "the prompt is empty")
     if len(prompt.ids) > model.max_prompt_length:
         raise _too_long(field, f"{len(prompt.ids)} tokens", model)
-    # A tokenizer can know a token that the model has no embedding for.
-    if prompt.text is None or model.tokenizer.size > model.vocab_size:
-        check_ids(prompt.ids, field, model)
     return prompt
 
 
-def encode_text(text: str, field: str, model: Model, add_special_tokens: bool) -> list[int]:
+def encode_text(text: str, field: str, model: Model, add_special_tokens: bool) -> PackedIds:
     if len(text) > limits.MAX_CHARS_PER_TOKEN * model.context_length:
         raise _too_long(field, f"{len(text)} characters", model)
-    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    return model.tokenizer.encode_packed(text, add_special_tokens=add_special_tokens)
 
 
 def _too_long(field: str, size: str, model: Model) -> FieldError:
@@ -64,7 +67,7 @@ def _too_long(field: str, size: str, model: Model) -> FieldError:
 
 def check_ids(ids: Sequence[int], field: str, model: Model) -> None:
     """For ids that are known not to be negative."""
-    if ids and (stray := max(ids)) >= model.vocab_size:
+    if ids and (stray := largest(ids)) >= model.vocab_size:
         raise FieldError(
             field, f"token id {stray} is outside the vocabulary (0 to {model.vocab_size - 1})"
         )

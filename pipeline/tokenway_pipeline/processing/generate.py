@@ -18,7 +18,7 @@ class GenerateChoice(Choice):
         self._meta = MetaInfo(sample, form.meta, arrived)
         self._prompt_ids = JsonColumn()
         if form.prompt_token_ids:
-            self._prompt_ids.extend(sample.prompt_ids)
+            self._prompt_ids.extend(list(sample.prompt_ids))
         self._has_news = False
 
     def add(self, text: str, ids: list[int], logprobs: Logprobs | None) -> None:

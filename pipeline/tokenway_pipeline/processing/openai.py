@@ -59,7 +59,7 @@ class OpenAIChoice(Choice):
         fields = self._hidden_states()
         if self._prompt_ids_due:
             self._prompt_ids_due = False
-            fields["prompt_token_ids"] = self.sample.prompt_ids
+            fields["prompt_token_ids"] = list(self.sample.prompt_ids)
         if self._envelope.form.token_ids:
             fields[ids_key], self._ids = self._ids, []
         if self._meta is not None:

@@ -1,9 +1,10 @@
 """What the three routes' bodies share."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
 from tokenway_pipeline import limits
 
@@ -17,13 +18,20 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _unless_packed(value: Any, check: Callable[[Any], Any]) -> Any:
+    """A long prompt arrives packed, and so can hold nothing but ids."""
+    return value if type(value) is array else check(value)
+
+
 _WHOLE = BeforeValidator(_whole_number)
 Int = Annotated[int, Field(ge=-(2**63), lt=2**63), _WHOLE]
 Count = Annotated[int, Field(ge=0, le=limits.MAX_INT32), _WHOLE]
 CountOrOff = Annotated[int, Field(ge=-1, le=limits.MAX_INT32), _WHOLE]
 SampleCount = Annotated[int, Field(ge=1, le=limits.MAX_N), _WHOLE]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _WHOLE]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+TokenIds = Annotated[
+    list[Annotated[int, Field(ge=0)]], Field(fail_fast=True), WrapValidator(_unless_packed)
+]
 TokenIdBatch = Annotated[list[TokenIds], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 StopStrings = Annotated[

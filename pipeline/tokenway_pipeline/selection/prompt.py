@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from zlib import crc32
 
-import msgspec
 from msgspec import Raw
 
 from tokenway_pipeline.estimates.blocks import Cursor, pack
+from tokenway_pipeline.packed_ids import from_json
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.preparation.relay import Fields
 
@@ -38,10 +37,9 @@ def _namespace(relay: Relay) -> Cursor:
 
 def _ids(fields: Mapping[str, Raw]) -> bytes:
     for name in _ID_FIELDS:
-        if name in fields and len(fields[name]) <= _LONGEST_IDS_BYTES:
-            # Text, a batch, or something for the worker to refuse.
-            with suppress(msgspec.DecodeError, OverflowError):
-                return pack(msgspec.json.decode(fields[name], type=list[int]))
+        raw = fields.get(name)
+        if raw and len(raw) <= _LONGEST_IDS_BYTES and (ids := from_json(bytes(raw))):
+            return ids.tobytes()
     return b""
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from tokenway.backends.prompt_field import serialize_with_prompt
 from tokenway.backends.sglang_grpc.extension import encode_options
 from tokenway_pipeline.engine import EngineRequest
 
@@ -31,7 +32,6 @@ def encode_request(request: EngineRequest) -> bytes:
         _common_settings(_numbers_of(sampling), request.stream_interval, sampling.require_reasoning)
     )
     message.request_id = request.id
-    message.tokenized.input_ids.extend(request.prompt_ids)
     if request.dp_rank is not None:
         message.data_parallel_rank = request.dp_rank
     if sampling.stop_token_ids or sampling.logit_bias or request.stop_strings:
@@ -53,8 +53,7 @@ def encode_request(request: EngineRequest) -> bytes:
         message.disaggregated_params.bootstrap_host = bootstrap.host
         message.disaggregated_params.bootstrap_port = bootstrap.port
         message.disaggregated_params.bootstrap_room = bootstrap.room
-    encoded: bytes = message.SerializeToString()
-    return encoded + encode_options(request)
+    return serialize_with_prompt(message, request.prompt_ids) + encode_options(request)
 
 
 @lru_cache(maxsize=256)
