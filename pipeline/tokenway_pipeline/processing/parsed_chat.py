@@ -22,17 +22,26 @@ from tokenway_pipeline.processing.openai import Envelope
 _PROSE_FIELDS = {Reasoning: "reasoning_content", Content: "content"}
 
 
+def open_parser(parsing: Parsing) -> OutputParser:
+    return OutputParser(
+        parsing.reasoning,
+        parsing.tool_format,
+        parsing.tools,
+        parsing.prompt_tail,
+        constraint=parsing.constraint,
+    )
+
+
+def call_id(start: CallStart, parsing: Parsing) -> str:
+    earlier = parsing.earlier_calls + start.index
+    return start.id or make_call_id(parsing.tool_format, start.name, earlier)
+
+
 class ParsedChatChoice(ChatChoice):
     def __init__(self, sample: Sample, envelope: Envelope, parsing: Parsing) -> None:
         super().__init__(sample, envelope)
         self._parsing = parsing
-        self._parser = OutputParser(
-            parsing.reasoning,
-            parsing.tool_format,
-            parsing.tools,
-            parsing.prompt_tail,
-            constraint=parsing.constraint,
-        )
+        self._parser = open_parser(parsing)
         # The bytes around a piece's text in its event: by its kind, or by its call's index.
         self._frames: dict[type | int, tuple[bytes, bytes]] = {}
 
@@ -94,10 +103,9 @@ class ParsedChatChoice(ChatChoice):
         return delta | {"tool_calls": list(calls.values())} if calls else delta
 
     def _new_call(self, start: CallStart) -> dict[str, Any]:
-        earlier = self._parsing.earlier_calls + start.index
         return {
             "index": start.index,
-            "id": start.id or make_call_id(self._parsing.tool_format, start.name, earlier),
+            "id": call_id(start, self._parsing),
             "type": "function",
             "function": {"name": start.name, "arguments": ""},
         }

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import logging
+from collections.abc import Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -17,18 +18,21 @@ logger = logging.getLogger(__name__)
 def guarded(handler: Handler, key: str | None) -> Handler:
     if not key:
         return handler
-    expected = _digest(key)
 
     async def check_then_handle(request: web.Request) -> web.StreamResponse:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        given = token if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
-        # Digests are compared, so that not even the key's length shows in the time taken.
-        if not hmac.compare_digest(_digest(given.strip()), expected):
-            message = "this route needs its key, as `Authorization: Bearer KEY`"
-            raise TokenwayError(401, message, code="invalid_api_key")
+        check_key(request.headers, key)
         return await handler(request)
 
     return check_then_handle
+
+
+def check_key(headers: Mapping[str, str], key: str) -> None:
+    scheme, _, token = headers.get("Authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else headers.get("X-Api-Key", "")
+    # Digests are compared, so that not even the key's length shows in the time taken.
+    if not hmac.compare_digest(_digest(given.strip()), _digest(key)):
+        message = "this route needs its key, as `Authorization: Bearer KEY`"
+        raise TokenwayError(401, message, code="invalid_api_key")
 
 
 def warn_if_exposed(config: RouterConfig) -> None:

@@ -37,10 +37,13 @@ class ControlRoutes:
 
     async def abort(self, request: web.Request) -> web.Response:
         body, headers = await read_body(request, AbortBody)
+        return json_response({"aborted": await self.abort_some(body)}, headers=headers)
+
+    async def abort_some(self, body: AbortBody) -> int:
+        """For both doors. Gives the number of requests."""
         if not body.abort_all and not body.rid:
             raise FieldError("rid", "give the request's id, or abort_all")
-        count = await self._abort_all() if body.abort_all else self._traffic.abort(body.rid)
-        return json_response({"aborted": count}, headers=headers)
+        return await self._abort_all() if body.abort_all else self._traffic.abort(body.rid)
 
     async def pause(self, request: web.Request) -> web.Response:
         body, headers = await read_body(request, PauseBody)

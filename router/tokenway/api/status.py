@@ -18,12 +18,15 @@ class StatusRoutes:
         self._registry = registry
         self._started = int(time.time())
 
+    def is_ready(self) -> bool:
+        return self._registry.is_ready() and not self._exchanges.draining
+
     async def alive(self, _: web.Request) -> web.Response:
         return json_response({"status": "alive"})
 
     async def readiness(self, _: web.Request) -> web.Response:
         members = self._registry.members
-        ready = self._registry.is_ready() and not self._exchanges.draining
+        ready = self.is_ready()
         body = {
             "status": "ready" if ready else "not ready",
             "healthy_workers": sum(member.worker.healthy for member in members),

@@ -13,12 +13,16 @@ _MAX_WARNING_CHARS = 200
 
 
 def warning_headers(path: str, warnings: Sequence[str]) -> dict[str, str]:
+    return {WARNING_HEADER: "; ".join(shown_warnings(path, warnings))} if warnings else {}
+
+
+def shown_warnings(path: str, warnings: Sequence[str]) -> list[str]:
     shown = [_as_header_text(warning) for warning in warnings[:_MAX_WARNINGS]]
     for warning in shown:
         _log_once(path, warning)
     if len(warnings) > len(shown):
         shown.append(f"and {len(warnings) - len(shown)} more")
-    return {WARNING_HEADER: "; ".join(shown)} if shown else {}
+    return shown
 
 
 def _as_header_text(warning: str) -> str:
