@@ -15,6 +15,7 @@ class Admission:
         self._allowance = max(1.0, settings.per_second or 0)
         self._refilled = perf_counter()
         self._refill_timer: asyncio.TimerHandle | None = None
+        self.rejections = {"full": 0, "timeout": 0}
 
     @property
     def queued(self) -> int:
@@ -27,6 +28,7 @@ class Admission:
         if self.try_enter():
             return
         if len(self._queue) >= self._settings.queue_size:
+            self.rejections["full"] += 1
             raise OverloadError("the router is at its limit, and its queue is full")
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._queue[turn] = None
@@ -40,6 +42,7 @@ class Admission:
         finally:
             self._queue.pop(turn, None)
         if not turn.done():
+            self.rejections["timeout"] += 1
             raise OverloadError("the router is at its limit, and the wait in its queue ran out")
 
     def leave(self) -> None:

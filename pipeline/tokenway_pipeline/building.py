@@ -16,6 +16,7 @@ from tokenway_pipeline.preparation.prepared import Relay, Sample
 from tokenway_pipeline.records import record
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.settings import TimeLimits
+from tokenway_pipeline.trace_context import TraceContext, with_trace_context
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 # Tokens in a message of a whole reply. It is still streamed, so that it can be stopped.
@@ -39,9 +40,9 @@ class Call:
     engine_ids: Mapping[str, str]  # by the id that the client knows
 
 
-def build(placement: Placement, stream: bool, limits: TimeLimits) -> Call:
+def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceContext) -> Call:
     if isinstance(placement.job, Relay):
-        return _build_relay(placement.job, placement)
+        return _build_relay(placement.job, placement, trace)
     sample, first = placement.job, placement.workers[0]
     request_id = new_id()
     bootstrap = _bootstrap(first) if first.role is Role.PREFILL else None
@@ -60,6 +61,7 @@ def build(placement: Placement, stream: bool, limits: TimeLimits) -> Call:
                 stream_interval=interval,
                 bootstrap=bootstrap,
                 dp_rank=worker.dp_rank,
+                trace=trace,
             ),
         )
         for worker in placement.workers
@@ -67,11 +69,12 @@ def build(placement: Placement, stream: bool, limits: TimeLimits) -> Call:
     return Call(placement, tuple(legs), {sample.id: request_id})
 
 
-def _build_relay(relay: Relay, placement: Placement) -> Call:
+def _build_relay(relay: Relay, placement: Placement, trace: TraceContext) -> Call:
     """The client's fields go as they came, with only the router's own beside them."""
     first = placement.workers[0]
+    headers = with_trace_context(relay.headers, trace) if trace else relay.headers
     if not relay.route.generates:
-        request = RelayRequest(relay.route, relay.body, relay.headers, ())
+        request = RelayRequest(relay.route, relay.body, headers, ())
         return Call(placement, (Leg(first, request),), {})
     added: dict[str, Any] = {}
     if relay.part_ids:
@@ -94,7 +97,7 @@ def _build_relay(relay: Relay, placement: Placement) -> Call:
     legs = []
     for worker in placement.workers:
         body = msgspec.json.encode({**relay.fields, **added, **_ranks(relay, worker, first)})
-        legs.append(Leg(worker, RelayRequest(relay.route, body, relay.headers, abort_ids)))
+        legs.append(Leg(worker, RelayRequest(relay.route, body, headers, abort_ids)))
     return Call(placement, tuple(legs), engine_ids)
 
 

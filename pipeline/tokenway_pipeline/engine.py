@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.records import record
+from tokenway_pipeline.trace_context import TraceContext
 
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 # The logprobs of some candidates at one position, and those candidates' ids.
@@ -83,6 +84,7 @@ class EngineRequest:
     stream_interval: int | None  # None leaves the engine's own
     bootstrap: Bootstrap | None
     dp_rank: int | None
+    trace: TraceContext = ()  # goes as the call's metadata
 
 
 @dataclass(slots=True)

@@ -54,6 +54,9 @@ class Worker:
     # What its last load report showed beyond this router's own requests.
     other_requests: int = field(default=0, init=False)
     other_tokens: int = field(default=0, init=False)
+    # Of all the prompts that it has run, by its own report.
+    prompt_tokens: int = field(default=0, init=False)
+    cached_tokens: int = field(default=0, init=False)
     cache: CacheModel = field(default_factory=CacheModel, init=False)
     backlog: Backlog = field(default_factory=Backlog, init=False)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from tokenway_pipeline.admission import Admission
@@ -36,7 +37,7 @@ class Pipeline:
     async def run(self, request: Request, client: Client, observer: Observer) -> None:
         """Answer one request. Cancelling this call stops its work on every worker."""
         with Ticket(self.traffic) as ticket:
-            admitted = await self._admit(ticket)
+            admitted = await self._admit(ticket, observer)
             try:
                 watch = Stopwatch(observer)
                 prepared = await prepare(request, self.fleet)
@@ -53,31 +54,37 @@ class Pipeline:
         sink = None
         with self.retries.begin(job) as attempts:
             while True:
-                watch = Stopwatch(reply.observer)
+                watch = reply.observer.begin_attempt()
                 placement = await self._select(attempts, ticket)
                 if placement is None:
                     return (sink or process(attempts.job, reply)).finish(aborted=True)
                 with placement:
                     reply.placed(placement)
-                    watch.lap("selection")
-                    call = build(placement, reply.is_stream, self.time_limits)
+                    watch.lap_selection(placement)
+                    trace = watch.trace or reply.trace
+                    call = build(placement, reply.is_stream, self.time_limits, trace)
                     watch.lap("building")
                     sink = sink or process(placement.job, reply)
                     try:
                         await dispatch(call, sink, ticket, self.time_limits)
                     except WorkerError as error:
+                        watch.lap_dispatch(sink.seconds, error)
                         sink = attempts.recover(error, sink)
                     else:
                         return watch.lap_dispatch(sink.seconds)
 
-    async def _admit(self, ticket: Ticket) -> bool:
+    async def _admit(self, ticket: Ticket, observer: Observer) -> bool:
         """False for a request that was aborted meanwhile. It goes on only to get its reply."""
         try:
             # While weights are updated, the workers may all be unregistered.
             if self.traffic.paused and not self.fleet.pools:
                 await ticket.unless_aborted(self.traffic.until_resumed())
             if not self.admission.try_enter():
-                await ticket.unless_aborted(self.admission.wait_to_enter())
+                queued = perf_counter()
+                try:
+                    await ticket.unless_aborted(self.admission.wait_to_enter())
+                finally:
+                    observer.waited("queued", perf_counter() - queued)
         except AbortedError:
             return False
         return True

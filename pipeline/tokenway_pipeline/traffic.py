@@ -92,6 +92,7 @@ class Traffic:
         self.tickets: set[Ticket] = set()
         self.unnamed: set[Ticket] = set()  # whose bodies have not been read yet
         self.by_id: dict[str, list[Ticket]] = {}
+        self.waiting = 0  # for the end of a pause
         self._flowing = asyncio.Event()
         self._flowing.set()
 
@@ -107,7 +108,11 @@ class Traffic:
 
     async def until_resumed(self) -> None:
         while self.paused:
-            await self._flowing.wait()
+            self.waiting += 1
+            try:
+                await self._flowing.wait()
+            finally:
+                self.waiting -= 1
 
     def abort(self, request_id: str) -> int:
         """By the whole id, never by a prefix. Gives the number of requests that had it."""

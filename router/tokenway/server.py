@@ -20,6 +20,7 @@ from tokenway.api.listening import Listener, listen
 from tokenway.config import DEFAULT_PROMETHEUS_PORT, RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.fleet.reports import follow_reports
+from tokenway.observability.exporting import open_tracing
 from tokenway.observability.logs import configure_logging
 from tokenway.observability.metrics import Metrics
 from tokenway.options import ConfigError
@@ -70,7 +71,7 @@ def run_router(config: RouterConfig) -> None:
 
 
 def set_up_process(config: RouterConfig) -> None:
-    configure_logging(config.log_level)
+    configure_logging(config.log_level, as_json=config.log_json)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Each request takes a descriptor, or three on a pair of HTTP workers.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -127,13 +128,15 @@ async def open_router(config: RouterConfig) -> AsyncIterator[Router]:
             time_limits=config.time_limits(),
             strict_outputs=config.strict_outputs,
         )
-        metrics, exchanges = Metrics(registry), OpenExchanges()
+        metrics, exchanges = Metrics(registry, pipeline), OpenExchanges()
+        stack.callback(asyncio.create_task(metrics.watch_event_loop()).cancel)
+        tracing = await stack.enter_async_context(open_tracing(config, metrics))
         if config.sse_keepalive_secs:
             stack.callback(
                 asyncio.create_task(exchanges.keep_alive(config.sse_keepalive_secs)).cancel
             )
         metrics_url = await _serve_metrics(config, metrics, stack)
-        app = make_app(config, pipeline, registry, metrics, exchanges)
+        app = make_app(config, pipeline, registry, metrics, exchanges, tracing)
         listener = await stack.enter_async_context(
             listen(app, config.host, config.port, "--port", tls)
         )

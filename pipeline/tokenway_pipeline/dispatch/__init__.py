@@ -22,6 +22,6 @@ async def dispatch(call: Call, into: Sink, ticket: Ticket, limits: TimeLimits) -
     finally:
         ticket.listeners.remove(attempt.abort)
         attempt.close()
-        into.end()
+        into.end(call, attempt.heard)
     call.placement.generated(into.new_ids())
     into.finish(aborted=attempt.aborted)

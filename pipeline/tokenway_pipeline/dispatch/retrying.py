@@ -86,7 +86,8 @@ class Attempts:
         else:
             raise error
         sink.reply.observer.retried(resumed=kept is not None)
-        logger.info("request %r moves on, after status %d", self.job.id, error.status)
+        message = "request %r moves on, after status %d"
+        logger.info(message, self.job.id, error.status, extra=sink.reply.log_fields())
         return kept
 
     def _within_budget(self) -> bool:

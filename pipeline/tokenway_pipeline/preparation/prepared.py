@@ -48,6 +48,7 @@ class Request:
     body: bytes
     headers: Mapping[str, str]  # looked up without regard to case
     arrived: float  # on `time.perf_counter`
+    log_id: str = ""  # names it in the log; a client can give it apart from `rid`
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ from tokenway_pipeline.processing.openai import Envelope, OpenAIShape
 from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
 from tokenway_pipeline.selection.explaining import EXPLAIN_HEADER, explain
 from tokenway_pipeline.selection.placement import Placement
+from tokenway_pipeline.trace_context import read_trace_context
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Reply:
         self.client = client
         self.observer = observer
         self.arrived = arrived = request.arrived
+        self.trace = read_trace_context(request.headers)
+        self._log_id = request.log_id
         self._explains = EXPLAIN_HEADER in request.headers
         self.is_stream = prepared.stream
         self.is_strict = strict
@@ -56,18 +59,11 @@ class Reply:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if self._shape is None or not self._shape.choices:
+        if error_type is not None or self._shape is None or not self._shape.choices:
             return
-        # Also for a reply that broke off: its tokens were generated all the same.
-        started = [c for c in self._shape.choices.values() if c.completion_tokens or c.finish]
-        self.observer.tokens(
-            prompt=sum(len(choice.sample.prompt_ids) for choice in started),
-            cached=sum(choice.cached_tokens for choice in started),
-            completion=sum(choice.completion_tokens for choice in started),
-        )
-        if error_type is None and self.is_stream:
+        if self.is_stream:
             self.client.end_stream(self._last_events + self._shape.closing_events())
-        elif error_type is None:
+        else:
             self.client.send(self._shape.body())
 
     def placed(self, placement: Placement) -> None:
@@ -93,15 +89,23 @@ class Reply:
         if self._shape is not None:
             self._shape.choices.clear()
 
-    def note_first_token(self) -> None:
+    def note_first_token(self) -> float:
+        """Gives the time."""
+        now = perf_counter()
         if not self._has_first_token:
             self._has_first_token = True
-            self.observer.first_token(perf_counter() - self.arrived)
+            self.observer.first_token(now - self.arrived)
+        return now
+
+    def log_fields(self) -> dict[str, str]:
+        """Not from a context variable: a connection's callbacks run in its first request's."""
+        return {"request_id": self._log_id}
 
     def mismatch(self, request_id: str, output: str, cause: str) -> None:
         if output not in self._mismatches:
             self._mismatches.add(output)
-            logger.warning("request %r: mismatch in %s: %s", request_id, output, cause)
+            message = "request %r: mismatch in %s: %s"
+            logger.warning(message, request_id, output, cause, extra=self.log_fields())
             self.observer.mismatch(output)
         if self.is_strict:
             raise TokenwayError(502, f"{output}: {cause}", param=output, code="output_mismatch")

@@ -69,7 +69,7 @@ class SampleSink(Sink):
 
     def tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
         if ids and not self._ids:
-            self.reply.note_first_token()
+            self._first_output = self.reply.note_first_token(), len(ids)
         self._ids.fromlist(ids)
         if self.stop is not None:
             return
@@ -146,6 +146,16 @@ class SampleSink(Sink):
         choice.close(finish)
         if self._streams:
             self.reply.end_choice(choice.events())
+
+    def _generated(self) -> int:
+        return self._choice.completion_tokens
+
+    def _usage(self) -> tuple[int, int, int, int]:
+        choice = self._choice
+        # The prompt of a resumed sample has been counted.
+        if self._resumed_at or not (self._ids or self._finishes):
+            return 0, 0, choice.completion_tokens, 1
+        return len(self._sample.prompt_ids), choice.cached_tokens, choice.completion_tokens, 1
 
     def _reported(self) -> Finish | None:
         return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)

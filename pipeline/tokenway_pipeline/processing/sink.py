@@ -12,6 +12,8 @@ from tokenway_pipeline.processing.reply import Reply
 
 class Sink(ABC):
     __slots__ = (
+        "_counted",
+        "_first_output",
         "_may_hold_back",
         "_source",
         "_write",
@@ -24,21 +26,51 @@ class Sink(ABC):
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
-        self.seconds = 0.0  # spent here
+        self.seconds = 0.0  # spent here, in this attempt
         self.has_shown = False  # whether the client has seen any of this job's output
         self.held_back = False  # whether a slow client is why the worker is silent
         self.is_opaque = False  # whether the worker is silent until it is done
         self._write = reply.client.stream
         self._may_hold_back = True
         self._source: EngineCall | None = None
+        self._counted = 0  # of the generated tokens, those that the observer knows of
+        self._first_output: tuple[float, int] | None = None  # its time, and its tokens
 
     def begin(self, call: Call, source: EngineCall) -> None:
         """A new attempt. `source` is the leg that generates."""
         self._source, self.held_back = source, False
+        self.seconds = 0.0
+        self.reply.observer.generating.add(self)
 
-    def end(self) -> None:
-        """The attempt is over, well or badly."""
-        self._source = None
+    def end(self, call: Call, last_heard: float) -> None:
+        """The attempt is over, well or badly. Its tokens were generated all the same."""
+        if self._source is None:
+            return
+        self._source, observer = None, self.reply.observer
+        observer.generating.remove(self)
+        prompt, cached, generated, samples = self._usage()
+        observer.tokens(prompt, cached, max(0, generated - self._counted))
+        self._counted = generated
+        worker = call.legs[0].worker
+        worker.prompt_tokens += prompt
+        worker.cached_tokens += cached
+        if self._first_output is not None:
+            (began, at_once), self._first_output = self._first_output, None
+            if (steps := generated / samples - at_once) >= 1:
+                observer.between_tokens((last_heard - began) / steps)
+
+    def take_new_tokens(self) -> int:
+        new = max(0, self._generated() - self._counted)
+        self._counted += new
+        return new
+
+    @abstractmethod
+    def _generated(self) -> int:
+        """The tokens so far."""
+
+    @abstractmethod
+    def _usage(self) -> tuple[int, int, int, int]:
+        """The prompt tokens that the attempt ran, those cached, all generated, and the samples."""
 
     @abstractmethod
     def waits_for(self, role: Role) -> bool:

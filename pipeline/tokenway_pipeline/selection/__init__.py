@@ -29,6 +29,11 @@ class Selector:
         self._turns = itertools.count(1)
         self._indexed_pools: set[Pool] = set()
 
+    @property
+    def held(self) -> int:
+        """How many jobs wait for a worker to have room."""
+        return self._holding.count
+
     async def select(
         self,
         job: Job,

@@ -57,6 +57,10 @@ class Holding:
         self._lines: dict[Hashable, _Line] = {}
         self._numbers = itertools.count()
 
+    @property
+    def count(self) -> int:
+        return sum(not w.turn.done() for line in self._lines.values() for w in line.waiters)
+
     def must_wait(self, workers: Sequence[Worker], now: float) -> bool:
         has_line = bool(self._lines) and tuple(workers) in self._lines
         return has_line or seconds_until_room(workers, now) > 0

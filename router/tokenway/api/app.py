@@ -14,6 +14,7 @@ from tokenway.api.tokens import local_first
 from tokenway.api.workers import WorkerRoutes
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
+from tokenway.observability.exporting import Tracing
 from tokenway.observability.metrics import Metrics
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.run import Pipeline
@@ -27,11 +28,12 @@ def make_app(
     registry: Registry,
     metrics: Metrics,
     exchanges: OpenExchanges,
+    tracing: Tracing | None,
 ) -> web.Application:
     status = StatusRoutes(registry, exchanges)
     workers = WorkerRoutes(registry, config.worker_startup_timeout_secs)
     controls = ControlRoutes(registry, pipeline)
-    inference = {r: InferenceRoute(r, pipeline, metrics, exchanges) for r in Route}
+    inference = {r: InferenceRoute(r, pipeline, metrics, exchanges, tracing) for r in Route}
     probes: Routes = [
         ("GET", "/health", status.alive),
         ("GET", "/liveness", status.alive),

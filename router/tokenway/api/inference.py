@@ -5,13 +5,18 @@ from time import perf_counter
 from typing import TypeVar
 
 from tokenway.api.exchanges import Exchange, OpenExchanges
-from tokenway.observability.metrics import Metrics, RouteObserver
+from tokenway.observability.exporting import Tracing
+from tokenway.observability.logs import REQUEST_LOGGER
+from tokenway.observability.metrics import Metrics
+from tokenway.observability.observer import RouteObserver
 from tokenway.observability.request_ids import request_id
 from tokenway_pipeline.errors import TokenwayError, WorkerError
+from tokenway_pipeline.ports import Observer
 from tokenway_pipeline.preparation.prepared import Request, Route
 from tokenway_pipeline.run import Pipeline
 
 logger = logging.getLogger(__name__)
+request_logger = logging.getLogger(REQUEST_LOGGER)
 
 Response = TypeVar("Response")
 _CLIENT_HUNG_UP = 499
@@ -19,41 +24,57 @@ _CLIENT_HUNG_UP = 499
 
 class InferenceRoute:
     def __init__(
-        self, route: Route, pipeline: Pipeline, metrics: Metrics, exchanges: OpenExchanges
+        self,
+        route: Route,
+        pipeline: Pipeline,
+        metrics: Metrics,
+        exchanges: OpenExchanges,
+        tracing: Tracing | None = None,
     ) -> None:
         self._route = route
         self._pipeline = pipeline
-        self._observer = RouteObserver(metrics, route.value)
+        self._observer = RouteObserver(metrics, route)
         self._exchanges = exchanges
+        self._tracing = tracing
 
     async def answer(self, client: Exchange[Response]) -> Response:
         """Cancel this call when the client hangs up."""
+        arrived, log_id, observer = perf_counter(), request_id(client.headers), self._observer
+        if self._tracing is not None:
+            observer = self._tracing(self._route, log_id, client.headers)
+        client.identify(log_id)
         self._exchanges.clients.add(client)
-        client.identify(request_id(client.headers))
         status = _CLIENT_HUNG_UP
         try:
-            error = await self._run(client)
+            error = await self._run(client, observer, arrived, log_id)
             response = await client.respond(error)
             status = client.status if error is None else error.status
             return response
         finally:
             self._exchanges.clients.remove(client)
-            self._observer.finished(status)
+            seconds = perf_counter() - arrived
+            observer.finished(status, seconds)
+            if request_logger.isEnabledFor(logging.INFO):
+                fields = {"route": self._route, "status": status, "seconds": round(seconds, 6)}
+                fields |= {"request_id": log_id, "trace_id": observer.trace_id}
+                request_logger.info("%s %d in %.3f s", self._route, status, seconds, extra=fields)
 
-    async def _run(self, client: Exchange[Response]) -> TokenwayError | None:
-        arrived = perf_counter()
+    async def _run(
+        self, client: Exchange[Response], observer: Observer, arrived: float, log_id: str
+    ) -> TokenwayError | None:
         if self._exchanges.draining:
             return TokenwayError(503, "the router is shutting down", code="shutting_down")
         try:
-            request = Request(self._route, await client.read(), client.headers, arrived)
-            await self._pipeline.run(request, client, self._observer)
+            request = Request(self._route, await client.read(), client.headers, arrived, log_id)
+            await self._pipeline.run(request, client, observer)
         except TokenwayError as error:
             if isinstance(error, WorkerError) and error.status >= 500:
                 # Without its message, in which a worker can quote the prompt.
                 urls = ", ".join(error.worker_urls) or "a worker"
-                logger.warning("%s failed with status %d on %s", self._route, error.status, urls)
+                message, fields = "%s failed with status %d on %s", {"request_id": log_id}
+                logger.warning(message, self._route, error.status, urls, extra=fields)
             return error
         except Exception:
-            logger.exception("%s failed", self._route)
+            logger.exception("%s failed", self._route, extra={"request_id": log_id})
             return TokenwayError(500, "the router failed; its log has the cause")
         return None

@@ -1,21 +1,64 @@
-"""Log output. A client's text in a message cannot start a line of its own."""
+"""Log output, as text or as JSON. A client's text in a message cannot start a line of its own."""
 
+import json
 import logging
+from datetime import UTC, datetime
 
+from aiohttp.http import HttpProcessingError
+
+# Has a line for each finished request.
+REQUEST_LOGGER = "tokenway.requests"
+# What a record's `extra` may hold.
+_FIELDS = ("request_id", "trace_id", "route", "status", "seconds")
 _ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)]}
 _ESCAPES |= {0x0A: "\\n", 0x0D: "\\r", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
 
 class _OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return super().formatMessage(record).translate(_ESCAPES)
+        line = super().formatMessage(record)
+        if request_id := getattr(record, "request_id", None):
+            line += f" [{request_id}]"
+        return line.translate(_ESCAPES)
 
 
-def configure_logging(level: str) -> None:
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC)
+        line = {
+            "timestamp": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+            **{name: value for name in _FIELDS if (value := getattr(record, name, None))},
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure_logging(level: str, *, as_json: bool) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLineFormatter("%(asctime)s %(levelname)s %(message)s"))
+    text = _OneLineFormatter("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(_JsonFormatter() if as_json else text)
+    level = "WARNING" if level.lower() == "warn" else level.upper()
     for name in ("tokenway", "tokenway_pipeline"):
         logger = logging.getLogger(name)
         logger.handlers = [handler]
         logger.propagate = False
-        logger.setLevel("WARNING" if level.lower() == "warn" else level.upper())
+        logger.setLevel(level)
+    # Text is read by people, whom a line for each request would flood.
+    logging.getLogger(REQUEST_LOGGER).setLevel(level if as_json or level == "DEBUG" else "ERROR")
+    logging.getLogger("aiohttp.server").addFilter(_without_request_bytes)
+    if as_json:  # So that the libraries' lines are JSON too.
+        logging.lastResort = handler
+        logging.captureWarnings(True)
+        logging.getLogger("py.warnings").handlers = [handler]
+
+
+def _without_request_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line that it could not parse, which can hold a key or a prompt."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "a request is not valid HTTP: %s", (type(error).__name__,)
+        record.exc_info = None
+    return True

@@ -6,7 +6,7 @@ from tokenway_pipeline.building import Call
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.errors import TokenwayError, WorkerError
 from tokenway_pipeline.fleet import Role
-from tokenway_pipeline.preparation.prepared import Relay
+from tokenway_pipeline.preparation.prepared import Relay, Route
 from tokenway_pipeline.processing.relay.aborted import aborted_reply
 from tokenway_pipeline.processing.relay.checks import Sightings, token_counts
 from tokenway_pipeline.processing.relay.editor import Editor
@@ -34,6 +34,9 @@ class RelaySink(Sink):
         self._owes_prefill = False
         self._latest = (b"", b"")  # the last two writes, where the token counts are
         self._is_complete = False
+        # Those that hold no token: a chat choice's first and last.
+        self._events = -2 * relay.count if relay.route is Route.CHAT else 0
+        self._reported = [0, 0, 0]  # the prompt, cached and completion tokens
 
     def begin(self, call: Call, source: EngineCall) -> None:
         super().begin(call, source)
@@ -90,18 +93,31 @@ class RelaySink(Sink):
             raise WorkerError(502, "the prefill worker did not finish its reply")
         self._release_events()
         if self._streams:
-            counted = next((events for events in self._latest[::-1] if b"_tokens" in events), b"")
-            last_event = counted[counted.rfind(b"data: {") :]
-            self.reply.observer.tokens(*token_counts(self._relay.route, [last_event]))
             return self._report_missing_outputs()
         self.reply.note_first_token()
         pieces, self._pieces = self._pieces, []
-        prompt, cached, completion = token_counts(self._relay.route, pieces)
-        self.reply.observer.tokens(prompt, cached, completion)
+        prompt, _, completion = self._reported
         body = self._editor.edit_whole(pieces) if self._editor.parses else iter(pieces)
         self._report_missing_outputs(has_rows=prompt + completion - 1 != self._relay.experts_start)
         self.reply.client.set_head(*self._head)
         return self.reply.client.send(body, None if self._editor.merges else sum(map(len, pieces)))
+
+    def _generated(self) -> int:
+        """Until the worker gives a count, an event is taken for a token."""
+        return max(0, self._events) if self._relay.route.generates else 0
+
+    def _usage(self) -> tuple[int, int, int, int]:
+        relay = self._relay
+        if self._streams:
+            counted = next((events for events in self._latest[::-1] if b"_tokens" in events), b"")
+            self._reported = token_counts(relay.route, [counted[counted.rfind(b"data: {") :]])
+        elif self._is_complete:
+            self._reported = token_counts(relay.route, self._pieces)
+        prompt, cached, completion = self._reported
+        # An event of `/generate` counts only its own sample.
+        if not completion or (self._streams and relay.route is Route.GENERATE and relay.count > 1):
+            completion = self._generated()
+        return prompt, cached, completion, relay.count or 1
 
     def _take(self, piece: bytes) -> None:
         piece = self._editor.restore_ids(piece)
@@ -126,10 +142,11 @@ class RelaySink(Sink):
         if self.reply.is_strict and events.rstrip().endswith(_DONE):
             self._report_missing_outputs()  # The error must take the place of this ending.
         if not self.has_shown:
-            self.reply.note_first_token()
+            self._first_output = self.reply.note_first_token(), 1
             self.reply.client.set_head(*self._head)
         if events:
             self._latest = (self._latest[1], events)
+            self._events += events.count(b"data: {")
             self.has_shown = True
             if not self._write(events):
                 self._hold_back()

@@ -1,0 +1,45 @@
+"""Sends spans to an OTLP collector. OpenTelemetry is imported only when tracing is on."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+
+from tokenway.config import RouterConfig
+from tokenway.observability.metrics import Metrics
+from tokenway.observability.observer import RouteObserver
+from tokenway.options import ConfigError
+from tokenway_pipeline.preparation.prepared import Route
+
+# Makes the observer of one request, from its route, id and headers.
+Tracing = Callable[[Route, str, Mapping[str, str]], RouteObserver]
+
+# Also the longest that a collector which is down can hold up the router's exit.
+_EXPORT_SECONDS = 3
+_QUEUED_SPANS = 16384
+
+
+@asynccontextmanager
+async def open_tracing(config: RouterConfig, metrics: Metrics) -> AsyncIterator[Tracing | None]:
+    if not config.enable_trace:
+        yield None
+        return
+    try:
+        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        from tokenway.observability.traces import TracedRequest
+    except ImportError:
+        advice = 'the `tracing` extra: pip install ".[tracing]"'
+        raise ConfigError(f"--enable-trace needs {advice}") from None
+    # Not the global provider: a trainer that runs the router in its process has its own.
+    resource = Resource.create({SERVICE_NAME: "tokenway"}).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    exporter = OTLPSpanExporter(config.collector_url(), timeout=_EXPORT_SECONDS)
+    provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=_QUEUED_SPANS))
+    try:
+        yield partial(TracedRequest, provider.get_tracer("tokenway"), metrics)
+    finally:
+        await asyncio.to_thread(provider.shutdown)
