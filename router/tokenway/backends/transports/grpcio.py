@@ -20,6 +20,7 @@ from tokenway.backends.transports.interface import (
     MAX_HEADER_BYTES,
     MAX_MESSAGE_BYTES,
     Listener,
+    Metadata,
     Stream,
 )
 
@@ -56,13 +57,15 @@ class GrpcioTransport:
         self._readers: dict[asyncio.Task[None], _GrpcioStream] = {}
         self._closed = False
 
-    def open(self, method: str, request: bytes, listener: Listener) -> Stream:
+    def open(
+        self, method: str, request: bytes, listener: Listener, metadata: Metadata = ()
+    ) -> Stream:
         stream = _GrpcioStream(listener)
         if self._closed:
             asyncio.get_running_loop().call_soon(stream.end, *TRANSPORT_CLOSED)
             return stream
         start: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(method)
-        reader = stream.start(partial(start, request, metadata=self._endpoint.metadata))
+        reader = stream.start(partial(start, request, metadata=self._endpoint.metadata + metadata))
         self._readers[reader] = stream
         reader.add_done_callback(self._readers.pop)
         return stream

@@ -8,6 +8,9 @@ MAX_MESSAGE_BYTES = 256 * 1024 * 1024
 # Generous, since the details of an error travel in the trailers and can quote a request.
 MAX_HEADER_BYTES = 1024 * 1024
 
+# Lower-case names, and values in printable ASCII.
+Metadata = tuple[tuple[str, str], ...]
+
 
 class Listener(Protocol):
     """Receives one call's answer, on the event loop and never from inside a call to the transport.
@@ -36,7 +39,9 @@ class Stream(Protocol):
 class Transport(Protocol):
     """Calls to one server. It connects when first needed, and again after a loss."""
 
-    def open(self, method: str, request: bytes, listener: Listener) -> Stream:
+    def open(
+        self, method: str, request: bytes, listener: Listener, metadata: Metadata = ()
+    ) -> Stream:
         """Start a call to `/package.Service/Method`. Every failure goes to the listener."""
 
     async def close(self) -> None:

@@ -10,7 +10,7 @@ from hpack.hpack import encode_integer
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.http2 import statuses
 from tokenway.backends.transports.http2.frames import ErrorCode, ProtocolError
-from tokenway.backends.transports.interface import MAX_HEADER_BYTES
+from tokenway.backends.transports.interface import MAX_HEADER_BYTES, Metadata
 
 _SET_TABLE_SIZE_TO_ZERO = b"\x20"
 _NEVER_INDEXED_LITERAL = b"\x10"
@@ -25,7 +25,7 @@ def request_block(endpoint: Endpoint, method: str) -> bytes:
     The block then suits any connection, whatever table size its server asks for. hpack's
     encoder is of no use here: at debug level it logs each block, and ours can hold a key.
     """
-    fields = [
+    fields = (
         (":method", "POST"),
         (":scheme", "https" if endpoint.tls else "http"),
         (":path", method),
@@ -34,9 +34,13 @@ def request_block(endpoint: Endpoint, method: str) -> bytes:
         ("te", "trailers"),
         ("grpc-accept-encoding", "identity"),
         *endpoint.metadata,
-    ]
-    literals = (_NEVER_INDEXED_LITERAL + _string(name) + _string(value) for name, value in fields)
-    return _SET_TABLE_SIZE_TO_ZERO + b"".join(literals)
+    )
+    return _SET_TABLE_SIZE_TO_ZERO + encode_fields(fields)
+
+
+def encode_fields(fields: Metadata) -> bytes:
+    """These can follow any request block, since neither touches the table."""
+    return b"".join(_NEVER_INDEXED_LITERAL + _string(name) + _string(text) for name, text in fields)
 
 
 def _string(text: str) -> bytes:

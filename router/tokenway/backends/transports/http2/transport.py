@@ -11,9 +11,9 @@ from grpc import StatusCode
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.failures import MAX_ATTEMPTS, TRANSPORT_CLOSED
 from tokenway.backends.transports.http2.call import Call, too_large
-from tokenway.backends.transports.http2.headers import request_block
+from tokenway.backends.transports.http2.headers import encode_fields, request_block
 from tokenway.backends.transports.http2.link import Link
-from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener, Stream
+from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener, Metadata, Stream
 
 
 class Http2Transport:
@@ -28,8 +28,11 @@ class Http2Transport:
         self._connecting: asyncio.Task[None] | None = None
         self._closed = False
 
-    def open(self, method: str, request: bytes, listener: Listener) -> Stream:
-        call = Call(self._header_block(method), request, listener)
+    def open(
+        self, method: str, request: bytes, listener: Listener, metadata: Metadata = ()
+    ) -> Stream:
+        block = self._header_block(method)
+        call = Call(block + encode_fields(metadata) if metadata else block, request, listener)
         if len(request) > MAX_MESSAGE_BYTES:
             asyncio.get_running_loop().call_soon(call.end, *too_large("the request", len(request)))
             return call
