@@ -16,6 +16,7 @@ from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.exporting import Tracing
 from tokenway.observability.metrics import Metrics
+from tokenway.status_page import StatusPage
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.run import Pipeline
 
@@ -33,6 +34,7 @@ def make_app(
     status = StatusRoutes(registry, exchanges)
     workers = WorkerRoutes(registry, config.worker_startup_timeout_secs)
     controls = ControlRoutes(registry, pipeline)
+    page = StatusPage(config, registry, metrics)
     inference = {r: InferenceRoute(r, pipeline, metrics, exchanges, tracing) for r in Route}
     probes: Routes = [
         ("GET", "/health", status.alive),
@@ -47,6 +49,7 @@ def make_app(
         ("GET", "/model_info", status.model_info),
     ]
     admin: Routes = [
+        ("GET", "/status", page.figures),
         ("GET", "/workers", workers.list),
         ("POST", "/workers", workers.add),
         ("GET", "/workers/{id:.+}", workers.get),
@@ -75,6 +78,7 @@ def make_app(
         for method, path, handler in routes
         for spelling in (path, path + "/", "/" + path)
     )
+    app.router.add_get("/", page.page)
     return app
 
 

@@ -1,0 +1,105 @@
+"""The status page, in Chromium."""
+
+import re
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.support.clusters import CHAT, open_cluster
+from tests.support.simulators import simulator
+from tests.support.tools import program
+
+QUIET = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    *("--disable-gpu", "--disable-quic", "--no-first-run"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+MARKUP = "<img src=x onerror=alert(1)><b>"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+async def page():
+    """A script's error, a breach of the content policy or a dialog fails the test."""
+    faults = []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+        page = await browser.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: faults.append(dialog))
+        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        yield page
+        await browser.close()
+    assert faults == []
+
+
+async def unlock(page, form, key):
+    await page.fill(f"#{form} input", key)
+    await page.press(f"#{form} input", "Enter")
+
+
+async def ask(page, prompt, max_tokens):
+    await page.fill("#prompt", prompt)
+    await page.fill("#max-tokens", str(max_tokens))
+    await page.click("#send")
+
+
+async def test_each_key_opens_its_own_part_and_text_stays_text(start, page):
+    sim = {"served_model_name": MARKUP}
+    cluster = await start("pair", sim=sim, api_key="serving-secret", admin_api_key="admin-secret")
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    await page.goto(cluster.url)
+    await expect(page.locator("#state")).to_have_text("Locked")
+    assert cluster.worker.url not in await page.content()
+    await unlock(page, "admin-key", "serving-secret")
+    await expect(page.locator("#admin-key .error")).to_contain_text("refused")
+
+    await unlock(page, "serving-key", "serving-secret")
+    await expect(page.locator("#model")).to_have_value(MARKUP)
+    prompt = "one two three " * 10
+    await ask(page, prompt, 9)
+    await expect(page.locator("#receipt")).to_contain_text("9 tokens")
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 9}
+    reply = await cluster.whole(CHAT, body, headers={"X-Api-Key": "serving-secret"})
+    assert await page.text_content("#text") == reply["choices"][0]["message"]["content"]
+
+    await unlock(page, "admin-key", "admin-secret")
+    usage = reply["usage"]
+    hit_rate = usage["prompt_tokens_details"]["cached_tokens"] / (2 * usage["prompt_tokens"])
+    prefill, decode = (worker.url for worker in cluster.workers)
+    await expect(page.locator("tbody td")).to_have_text(
+        [
+            *(prefill, MARKUP, "prefill", "healthy", "0", f"{hit_rate:.0%}"),
+            *(decode, MARKUP, "decode", "healthy", "0", "–"),
+        ]
+    )
+    assert hit_rate > 0
+    assert await page.locator("img, b").count() == 0
+    assert all(url.startswith(cluster.url) and "secret" not in url for url in urls)
+
+
+async def test_it_follows_a_router_from_empty_to_busy_to_gone(tiny_model, page):
+    flags = {"api_key": "one-key", "health_check_interval_secs": 0.1}
+    async with open_cluster(tiny_model, "single", count=0, **flags) as cluster:
+        await page.goto(cluster.url)
+        await unlock(page, "admin-key", "one-key")
+        await expect(page.locator("#no-workers")).to_be_visible()
+        await ask(page, "Hello", 4)
+        await expect(page.locator("#failure")).to_contain_text("503")
+
+        async with simulator(tiny_model, decode_step_seconds=0.02) as worker:
+            await cluster.whole("/workers", {"url": worker.url}, headers={"X-Api-Key": "one-key"})
+            await expect(page.locator("#state")).to_have_text("Ready")
+            await page.select_option("#form", "completion")
+            await ask(page, "Hello", 2000)
+            # All this shows while the stream is open.
+            await expect(page.locator("#text")).not_to_be_empty()
+            await expect(page.locator("#tokens output")).to_have_text(re.compile("^[1-9]"))
+            await expect(page.locator("#first-token output")).to_contain_text("s")
+            await expect(page.locator("tbody td").nth(4)).to_have_text("1")
+            await page.click("#stop")
+            await worker.until_idle()
+            await expect(page.locator("#between-tokens circle")).to_be_visible()
+        await expect(page.locator("tbody .badge")).to_have_text("unhealthy")
+    await expect(page.locator("#unreachable")).to_be_visible()
