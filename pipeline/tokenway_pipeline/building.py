@@ -9,10 +9,12 @@ import msgspec
 
 from tokenway_pipeline.engine import Bootstrap, EngineRequest, LogprobOptions
 from tokenway_pipeline.engine_http import RelayRequest
+from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.limits import MAX_SAMPLES
-from tokenway_pipeline.preparation.prepared import Relay, Sample
+from tokenway_pipeline.preparation.prepared import Relay, Route, Sample
+from tokenway_pipeline.preparation.relay import Fields
 from tokenway_pipeline.records import record
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.settings import TimeLimits
@@ -61,6 +63,8 @@ def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceCo
                 stream_interval=interval,
                 bootstrap=bootstrap,
                 dp_rank=worker.dp_rank,
+                lora=sample.lora and (worker.profile.loras or {}).get(sample.lora, sample.lora),
+                embeds=sample.embeds,
                 trace=trace,
             ),
         )
@@ -74,7 +78,8 @@ def _build_relay(relay: Relay, placement: Placement, trace: TraceContext) -> Cal
     first = placement.workers[0]
     headers = with_trace_context(relay.headers, trace) if trace else relay.headers
     if not relay.route.generates:
-        request = RelayRequest(relay.route, relay.body, headers, ())
+        body = msgspec.json.encode(_with_loras(relay, first)) if relay.loras else relay.body
+        request = RelayRequest(relay.route, body, headers, ())
         return Call(placement, (Leg(first, request),), {})
     added: dict[str, Any] = {}
     if relay.part_ids:
@@ -96,9 +101,22 @@ def _build_relay(relay: Relay, placement: Placement, trace: TraceContext) -> Cal
             added["stream_options"] = {"include_usage": True}
     legs = []
     for worker in placement.workers:
-        body = msgspec.json.encode({**relay.fields, **added, **_ranks(relay, worker, first)})
+        fields = _with_loras(relay, worker) if relay.loras else relay.fields
+        body = msgspec.json.encode({**fields, **added, **_ranks(relay, worker, first)})
         legs.append(Leg(worker, RelayRequest(relay.route, body, headers, abort_ids)))
     return Call(placement, tuple(legs), engine_ids)
+
+
+def _with_loras(relay: Relay, worker: Worker) -> Mapping[str, Any]:
+    """Each engine reads its own spelling, and would answer another with the base model."""
+    lora, fields = relay.loras[0], Fields(relay.fields)
+    if Feature.LORA_PATH not in worker.profile.features:
+        return {**relay.fields, "model": lora}
+    if relay.route in (Route.GENERATE, Route.ENCODE):  # These have no `model`.
+        return relay.fields if fields.is_on("lora_path") else {**relay.fields, "lora_path": lora}
+    if fields["model"] == lora:
+        return {**relay.fields, "model": f"{relay.pool.name}:{lora}"}
+    return relay.fields
 
 
 def _ranks(relay: Relay, worker: Worker, first: Worker) -> dict[str, int]:

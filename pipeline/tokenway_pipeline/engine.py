@@ -84,6 +84,8 @@ class EngineRequest:
     stream_interval: int | None  # None leaves the engine's own
     bootstrap: Bootstrap | None
     dp_rank: int | None
+    lora: str | None = None  # the adapter, as this worker's requests name it
+    embeds: bool = False  # whether it asks for the prompt's vector, and not for tokens
     trace: TraceContext = ()  # goes as the call's metadata
 
 
@@ -120,6 +122,7 @@ class Finish:
     # By their names in `meta_info`.
     rows: Mapping[str, Rows] | None = None
     store_ref: Mapping[str, Any] | None = None
+    embedding: Sequence[float] | None = None
 
 
 class EngineListener(Protocol):

@@ -20,6 +20,7 @@ class Feature(Enum):
     SAMPLING_MASK = _EXTENDED.format("sampling-mask")
     HIDDEN_STATES = _EXTENDED.format("hidden-states")
     OUTPUT_STORE = "a single worker, not a pair: " + _EXTENDED.format("output-store")
+    LORA_PATH = "an SGLang worker, which looks up an adapter's name itself"
     SINGLE_HTTP = "a single http:// worker, not a pair"
 
 

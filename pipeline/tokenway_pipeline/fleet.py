@@ -1,6 +1,6 @@
 """The workers, as selection sees them. The router keeps them current."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
@@ -34,6 +34,9 @@ class Profile:
     dp_size: int = 1
     cache_tokens: int | None = None  # of each rank
     prefill_batch: int | None = None  # the tokens that it prefills in one step
+    embeds: bool = False  # whether it makes embeddings, and so generates nothing
+    # What a request calls each LoRA adapter, by its name. None where LoRA is not turned on.
+    loras: Mapping[str, str] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -89,6 +92,20 @@ class Pool:
         return len(self.workers) > 1 and any(
             other is not worker and (other.role is Role.DECODE) == decodes for other in self.workers
         )
+
+    def lora_names(self) -> list[str]:
+        return sorted({name for worker in self.workers for name in worker.profile.loras or ()})
+
+    def workers_with(self, loras: Set[str]) -> list[Worker]:
+        """Those that list these adapters. Where none does, those that refuse an unknown name
+        themselves: they may have loaded it a moment ago, or reload it on demand."""
+        listing = [w for w in self.workers if w.profile.loras and loras <= w.profile.loras.keys()]
+        roles = {worker.role for worker in listing}
+        return listing + [
+            worker
+            for worker in self.workers
+            if worker.role not in roles and Feature.LORA_PATH in worker.profile.features
+        ]
 
     def can_serve(
         self, features: Iterable[Feature], relays: bool, *, healthy: bool = False

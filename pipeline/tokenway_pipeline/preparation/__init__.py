@@ -10,7 +10,9 @@ from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Fleet, Pool
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.embeddings import prepare_embeddings
 from tokenway_pipeline.preparation.generate import prepare_generate
+from tokenway_pipeline.preparation.loras import UnknownLoraError, lora_in_model, read_loras
 from tokenway_pipeline.preparation.openai import prepare_chat, prepare_completion
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, split_object, validate
 from tokenway_pipeline.preparation.prepared import (
@@ -23,15 +25,17 @@ from tokenway_pipeline.preparation.prepared import (
 )
 from tokenway_pipeline.preparation.relay import Fields, prepare_relay
 from tokenway_pipeline.preparation.target import Target
-from tokenway_pipeline.protocols.common import Body
+from tokenway_pipeline.protocols.common import ModelFields
+from tokenway_pipeline.protocols.embeddings import EmbeddingRequest
 from tokenway_pipeline.protocols.generate import GenerateRequest
 from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest
 from tokenway_pipeline.tokenizer import Tokenizer
 
-_ROUTES: Mapping[Route, tuple[type[Body], Callable[[Any, Target, Audit], Prepared]]] = {
+_ROUTES: Mapping[Route, tuple[type[ModelFields], Callable[[Any, Target, Audit], Prepared]]] = {
     Route.GENERATE: (GenerateRequest, prepare_generate),
     Route.CHAT: (ChatRequest, prepare_chat),
     Route.COMPLETIONS: (CompletionRequest, prepare_completion),
+    Route.EMBEDDINGS: (EmbeddingRequest, prepare_embeddings),
 }
 _QUICK_RELAY_BYTES = 1 << 20
 
@@ -46,7 +50,7 @@ async def prepare(request: Request, fleet: Fleet) -> Prepared:
 
 
 def find_pool(pools: Mapping[str, Pool], name: object) -> Pool:
-    """A fleet with one model takes any name."""
+    """A fleet with one model takes any name. A LoRA adapter leads to its base model."""
     if len(pools) == 1:
         return next(iter(pools.values()))
     if not pools:
@@ -56,6 +60,13 @@ def find_pool(pools: Mapping[str, Pool], name: object) -> Pool:
     known = ", ".join(sorted(pools))
     if not name:
         raise FieldError("model", f"is required, since several are served: {known}")
+    bases = [pool for pool in pools.values() if lora_in_model(name, pool, guesses=False)]
+    if len(bases) > 1:
+        loras = [(pool.name, lora_in_model(name, pool, guesses=False)) for pool in bases]
+        spellings = " or ".join(f"{base}:{lora!s:.200}" for base, lora in loras)
+        raise FieldError("model", f"could be an adapter of several models; say {spellings}")
+    if bases:
+        return bases[0]
     message = f"model: {str(name)[:200]!r} is not served; these are: {known}"
     raise TokenwayError(404, message, param="model", code="model_not_found")
 
@@ -63,35 +74,41 @@ def find_pool(pools: Mapping[str, Pool], name: object) -> Pool:
 def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
     body = as_utf8(request.body)
     only = next(iter(pools.values())) if len(pools) == 1 else None
-    if only and only.model and not only.relays and request.route.generates:
+    if only and only.model and not only.relays and request.route in _ROUTES:
         return _prepare_samples(request, body, only, only.model)
     raw = split_object(body)
     pool = find_pool(pools, Fields(raw)["model"])
 
     def as_relay() -> Prepared:
+        if request.route.generates:
+            _refuse_wrong_task(request.route, pool, relays=True)
         prepared = prepare_relay(request, body, raw, pool)
         _refuse_unmet_needs(prepared.jobs[0].needs, pool, relays=True)
         return prepared
 
-    if pool.model is None or not request.route.generates:
+    if pool.model is None or request.route not in _ROUTES:
         return as_relay()
     try:
         prepared = _prepare_samples(request, body, pool, pool.model)
     except FieldError as error:
-        if pool.relays and error.code == "unsupported_parameter":
+        if pool.relays and (
+            error.code == "unsupported_parameter" or isinstance(error, UnknownLoraError)
+        ):
             return as_relay()
         raise
     return _either_way(prepared, as_relay, pool) if pool.relays else prepared
 
 
 def _prepare_samples(request: Request, body: bytes, pool: Pool, model: Model) -> Prepared:
+    _refuse_wrong_task(request.route, pool, relays=False)
     schema, prepare_route = _ROUTES[request.route]
     fields = validate(schema, parse_object(body))
     audit = Audit()
     audit.review_extras(fields)
     # Before the prompt is read, since one of these fields may stand in for it.
     _refuse_unmet_needs(audit.needs, pool, relays=False)
-    target = Target(pool, model, request.headers.get(ROUTING_KEY_HEADER) or None)
+    loras = read_loras(fields.model, fields.lora_path, pool, relays=False)
+    target = Target(pool, model, request.headers.get(ROUTING_KEY_HEADER) or None, loras)
     prepared = prepare_route(fields, target, audit)
     _refuse_unmet_needs(audit.needs, pool, relays=False)
     return prepared
@@ -112,6 +129,20 @@ def _either_way(prepared: Prepared, as_relay: Callable[[], Prepared], pool: Pool
         twin = replace(relay, id=prepared.id, id_is_unused=False)
         return replace(prepared, jobs=[replace(sample, relay=twin)])
     return prepared
+
+
+def _refuse_wrong_task(route: Route, pool: Pool, *, relays: bool) -> None:
+    """An engine answers with nonsense, or fails all its requests, when given the other task."""
+    embeds = route is Route.EMBEDDINGS
+    for worker in pool.workers:
+        if worker.relays is relays and worker.profile.embeds is embeds:
+            return
+    if not pool.workers:  # They left meanwhile, which is for selection to report.
+        return
+    cause = f"{pool.name!r} is served as an embedding model, which only takes /v1/embeddings"
+    if embeds:
+        cause = f"{pool.name!r} is served as a generation model, which makes no embeddings"
+    raise FieldError("model", cause, code="unsupported_parameter")
 
 
 def _refuse_unmet_needs(needs: Mapping[str, Feature], pool: Pool, *, relays: bool) -> None:

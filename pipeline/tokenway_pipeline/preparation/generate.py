@@ -10,6 +10,7 @@ from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.extras import read_extras, read_meta_form
+from tokenway_pipeline.preparation.loras import for_each_prompt
 from tokenway_pipeline.preparation.prepared import GenerateForm, Prepared, Sample
 from tokenway_pipeline.preparation.prompts import (
     Prompt,
@@ -42,8 +43,9 @@ def prepare_generate(request: GenerateRequest, target: Target, audit: Audit) -> 
     count = sum(params.n for params in all_params)
     check_sample_count(count, _PARAMS + "n")
     as_array = is_batch(given) or count > 1
-    ids = _sample_ids(request.rid, [params.n for params in all_params], as_array)
+    ids = sample_ids(request.rid, [params.n for params in all_params], as_array)
     all_logprobs = _read_logprobs(request, prompts, model, audit)
+    loras = for_each_prompt(target.loras, len(prompts))
 
     samples: list[Sample] = []
     for prompt_index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
@@ -67,6 +69,7 @@ def prepare_generate(request: GenerateRequest, target: Target, audit: Audit) -> 
                 extras=extras,
                 stream_interval=params.stream_interval,
                 needs=audit.needs,
+                lora=loras[prompt_index],
             )
             for index in range(params.n)
         ]
@@ -107,7 +110,7 @@ def _each(value: T | list[T], field: str, count: int) -> list[T]:
     return value
 
 
-def _sample_ids(rid: str | list[str] | None, counts: Sequence[int], as_array: bool) -> list[str]:
+def sample_ids(rid: str | list[str] | None, counts: Sequence[int], as_array: bool) -> list[str]:
     if isinstance(rid, list):
         rids: list[str] = _each(rid, "rid", len(counts))
         return [

@@ -14,6 +14,7 @@ from tokenway_pipeline.preparation.chat_output import (
     read_prompt_tail,
 )
 from tokenway_pipeline.preparation.extras import read_extras, read_meta_form
+from tokenway_pipeline.preparation.loras import for_each_prompt
 from tokenway_pipeline.preparation.prepared import (
     ChatForm,
     CompletionForm,
@@ -144,6 +145,7 @@ def _samples(
         request, length, constraints, model, audit, require_reasoning=require_reasoning, seed=seed
     )
     stops = read_stops(request, model, format_markers)
+    loras = for_each_prompt(target.loras, len(prompts))
     return [
         Sample(
             id=reply_id,
@@ -160,6 +162,7 @@ def _samples(
             extras=extras,
             stream_interval=None,
             needs=audit.needs,
+            lora=loras[prompt_index],
         )
         for prompt_index, prompt in enumerate(prompts)
         for index in range(request.n)

@@ -20,11 +20,11 @@ class Route(StrEnum):
     GENERATE = "/generate"
     CHAT = "/v1/chat/completions"
     COMPLETIONS = "/v1/completions"
+    EMBEDDINGS = "/v1/embeddings"
     # These are relayed only where the router has no tokenizer.
     TOKENIZE = "/v1/tokenize"
     DETOKENIZE = "/v1/detokenize"
     # These are only relayed, to single HTTP workers.
-    EMBEDDINGS = "/v1/embeddings"
     ENCODE = "/encode"
     CLASSIFY = "/v1/classify"
     RERANK = "/v1/rerank"
@@ -35,7 +35,7 @@ class Route(StrEnum):
 
     @property
     def generates(self) -> bool:
-        """Whether the router knows this route's fields."""
+        """Whether the router knows the fields that make tokens on this route."""
         return self in _GENERATING
 
 
@@ -86,6 +86,7 @@ class Relay:
     # Merging a stream's expert rows takes token counts, which the client did not ask to see.
     adds_usage_on_a_pair: bool
     needs: Mapping[str, Feature]
+    loras: Sequence[str | None] = ()  # one adapter for all its prompts, or one for each
 
 
 @record
@@ -107,6 +108,8 @@ class Sample:
     stream_interval: int | None
     # By the field that asks for it. A worker without one of these is never chosen.
     needs: Mapping[str, Feature]
+    lora: str | None = None  # the adapter's name
+    embeds: bool = False  # whether it asks for the prompt's vector in place of a continuation
     # In a mixed fleet, the same request as an HTTP worker would take it.
     relay: Relay | None = None
     # For the rest of an output that another worker began: the weights that made the start.
@@ -171,8 +174,15 @@ class CompletionForm:
     echo: bool
 
 
+@record
+class EmbeddingForm:
+    model: str
+    as_base64: bool
+    dimensions: int | None
+
+
 # How the client wants its reply written.
-Form = GenerateForm | ChatForm | CompletionForm
+Form = GenerateForm | ChatForm | CompletionForm | EmbeddingForm
 
 
 @record

@@ -11,6 +11,7 @@ from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.preparation.extras import check_experts_start
+from tokenway_pipeline.preparation.loras import Loras, lora_in_model, read_loras
 from tokenway_pipeline.preparation.prepared import (
     ROUTING_KEY_HEADER,
     Prepared,
@@ -22,6 +23,7 @@ from tokenway_pipeline.preparation.prompts import check_sample_count
 
 _PROMPT_FIELDS = {Route.GENERATE: ("text", "input_ids"), Route.COMPLETIONS: ("prompt",)}
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
+_TOKEN_ROUTES = (Route.TOKENIZE, Route.DETOKENIZE, Route.COUNT_TOKENS)
 _LONGEST_OPTION_BYTES = 1 << 20
 
 
@@ -66,6 +68,9 @@ def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: P
         _check_what_the_router_knows(fields, route, batch)
         if fields.is_on("return_outputs_via_store"):
             needs["return_outputs_via_store"] = Feature.OUTPUT_STORE
+    loras = _read_loras(fields, route, pool)
+    if len(set(loras)) > 1:
+        needs["lora_path"] = Feature.LORA_PATH
     start = fields["routed_experts_start_len"]
     stream = fields["stream"] is True
     outputs = _asked_outputs(fields, route) if route.generates else frozenset()
@@ -92,8 +97,21 @@ def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: P
         wants_prompt_logprobs=_wants_prompt_logprobs(fields, route),
         adds_usage_on_a_pair=stream and "routed_experts" in outputs and not shows_usage,
         needs=needs,
+        loras=loras,
     )
     return Prepared(relay.id, [relay], stream, None, ())
+
+
+def _read_loras(fields: Fields, route: Route, pool: Pool) -> Loras:
+    model = fields["model"]
+    if route.generates or route in (Route.EMBEDDINGS, Route.ENCODE):
+        return read_loras(model, fields["lora_path"], pool, relays=True)
+    if route in _TOKEN_ROUTES or not lora_in_model(model, pool, guesses=False):
+        return ()
+    if route is not Route.MESSAGES and pool.can_serve([Feature.LORA_PATH], relays=True):
+        cause = f"SGLang takes no LoRA adapter on {route.value}"
+        raise FieldError("model", cause, code="unsupported_parameter")
+    return read_loras(model, None, pool, relays=True)
 
 
 def _part_ids(rid: object) -> list[str]:

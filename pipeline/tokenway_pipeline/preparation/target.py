@@ -2,6 +2,7 @@
 
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.preparation.loras import Loras
 from tokenway_pipeline.records import record
 
 
@@ -10,3 +11,4 @@ class Target:
     pool: Pool
     model: Model
     routing_key: str | None
+    loras: Loras = ()

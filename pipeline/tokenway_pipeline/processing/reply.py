@@ -10,6 +10,7 @@ from tokenway_pipeline.ports import Client, Observer
 from tokenway_pipeline.preparation.prepared import (
     ChatForm,
     CompletionForm,
+    EmbeddingForm,
     Form,
     GenerateForm,
     Prepared,
@@ -19,6 +20,7 @@ from tokenway_pipeline.preparation.prepared import (
 from tokenway_pipeline.processing.chat import ChatChoice
 from tokenway_pipeline.processing.choice import Choice, Shape
 from tokenway_pipeline.processing.completion import CompletionChoice
+from tokenway_pipeline.processing.embeddings import EmbeddingShape
 from tokenway_pipeline.processing.generate import GenerateShape
 from tokenway_pipeline.processing.openai import Envelope, OpenAIShape
 from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
@@ -122,3 +124,5 @@ def _shape(form: Form, stream: bool, arrived: float) -> Shape[Any]:
         case CompletionForm():
             envelope = Envelope(form.common, "text_completion", arrived, stream=stream)
             return OpenAIShape(envelope, partial(CompletionChoice, echo=form.echo))
+        case EmbeddingForm():
+            return EmbeddingShape(form)

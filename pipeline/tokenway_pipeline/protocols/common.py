@@ -62,6 +62,13 @@ class Body(BaseModel):
         return fields
 
 
+class ModelFields(Body):
+    """Which model, and which of its LoRA adapters."""
+
+    model: str | None = None
+    lora_path: str | list[str | None] | None = None
+
+
 class SamplingFields(Body):
     """The sampling parameters that have one name on every route. None takes the model's default."""
 
@@ -108,7 +115,6 @@ class TrainerFields(Body):
 
 # On all three routes.
 SHARED_ENGINE_FIELDS: Mapping[str, Any] = {
-    "lora_path": None,
     "session_params": None,
     "custom_logit_processor": None,
     "watermark": None,

@@ -10,6 +10,7 @@ from tokenway_pipeline.protocols.common import (
     Count,
     CountOrOff,
     Int,
+    ModelFields,
     SamplingFields,
     Texts,
     TokenIdBatch,
@@ -33,13 +34,12 @@ class SamplingParams(SamplingFields):
     NULLABLE_FIELDS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})
 
 
-class GenerateRequest(TrainerFields):
+class GenerateRequest(ModelFields, TrainerFields):
     """In a batch, an option is either one value for all prompts or a list with one for each."""
 
     text: str | Texts | None = None
     input_ids: TokenIds | TokenIdBatch | None = None
     sampling_params: SamplingParams | list[SamplingParams] | None = None
-    model: str | None = None
     rid: str | Texts | None = None
     stream: bool = False
     incremental_streaming_output: bool = False

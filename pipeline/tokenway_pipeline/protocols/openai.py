@@ -11,6 +11,7 @@ from tokenway_pipeline.protocols.common import (
     Body,
     Count,
     Int,
+    ModelFields,
     SamplingFields,
     Texts,
     TokenIdBatch,
@@ -29,8 +30,7 @@ class StreamOptions(Body):
     INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"include_obfuscation"})
 
 
-class OpenAIRequest(SamplingFields, TrainerFields):
-    model: str | None = None
+class OpenAIRequest(ModelFields, SamplingFields, TrainerFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: Count | None = None

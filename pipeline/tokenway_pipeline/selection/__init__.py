@@ -121,6 +121,10 @@ def _why_none(job: Job) -> TokenwayError:
             f"the worker failed, and no other can go on with weight version {job.weight_version!r}"
         )
     workers = job.pool.workers
+    loras = {name for name in ((job.lora,) if isinstance(job, Sample) else job.loras) if name}
+    if loras and can_serve(workers):
+        names = ", ".join(repr(name[:200]) for name in sorted(loras))
+        return NoWorkerError(f"no worker, or pair of workers, can take the request with {names}")
     if job.needs and can_serve(workers):
         return FieldError(
             ", ".join(job.needs),

@@ -20,15 +20,28 @@ def fits(job: Job, worker: Worker) -> bool:
 def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
     """A pass for each condition that applies, since a call for each worker would cost more."""
     if isinstance(job, Relay):
-        return _with_features(job, [worker for worker in workers if worker.relays])
-    length = len(job.prompt_ids)
+        kept = [worker for worker in workers if worker.relays]
+        if job.loras:
+            kept = _with_loras(job, set(filter(None, job.loras)), kept)
+        return _with_features(job, kept)
+    length, embeds = len(job.prompt_ids), job.embeds
     kept = [
-        w for w in workers if not w.relays and length <= (w.profile.max_prompt_length or length)
+        w
+        for w in workers
+        if not w.relays and w.profile.embeds is embeds
+        if length <= (w.profile.max_prompt_length or length)
     ]
+    if job.lora is not None:
+        kept = _with_loras(job, {job.lora}, kept)
     if job.weight_version is not None:
         kept = [worker for worker in kept if worker.profile.weight_version == job.weight_version]
     kept = _with_features(job, kept)
     return kept + fitting(job.relay, workers) if job.relay else kept
+
+
+def _with_loras(job: Job, loras: set[str], workers: list[Worker]) -> list[Worker]:
+    having = set(job.pool.workers_with(loras))
+    return [worker for worker in workers if worker in having]
 
 
 def _with_features(job: Job, workers: list[Worker]) -> list[Worker]:

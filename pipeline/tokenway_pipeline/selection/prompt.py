@@ -22,15 +22,14 @@ _LONGEST_IDS_BYTES = 2 << 20
 def read_prompt(job: Job) -> tuple[Cursor, bytes]:
     """Where the job's cache namespace starts, and its ids or else its text."""
     if not isinstance(job, Relay):
-        return Cursor.start(), pack(job.prompt_ids)
+        return Cursor.start(job.lora or ""), pack(job.prompt_ids)
     return _namespace(job), _ids(job.fields) or _text(job.fields)
 
 
 def _namespace(relay: Relay) -> Cursor:
     fields = Fields(relay.fields)
-    adapter, model = fields["lora_path"] or fields["lora_id"], fields["model"]
-    if isinstance(model, str) and model != relay.pool.name and ":" in model:
-        adapter = model.partition(":")[2]  # SGLang reads "base:adapter".
+    # A batch is compared as a whole, so its adapters count as one.
+    adapter = relay.loras[0] if len(relay.loras) == 1 else relay.loras or fields["lora_id"]
     salt = f"{fields['cache_salt'] or ''}{fields['extra_key'] or ''}"
     return Cursor.start(str(adapter or ""), salt)
 

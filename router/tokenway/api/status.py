@@ -10,6 +10,7 @@ from tokenway.api.responses import json_response
 from tokenway.fleet.registry import Registry
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation import find_pool
+from tokenway_pipeline.preparation.loras import UnknownLoraError, lora_in_model
 
 
 class StatusRoutes:
@@ -35,12 +36,18 @@ class StatusRoutes:
         return json_response(body, 200 if ready else 503)
 
     async def models(self, _: web.Request) -> web.Response:
-        cards = [self._card(pool) for pool in self._registry.pools.values()]
+        pools = self._registry.pools.values()
+        cards = [self._card(pool) for pool in pools]
+        cards += [self._card(pool, lora) for pool in pools for lora in pool.lora_names()]
         return json_response({"object": "list", "data": cards})
 
     async def model(self, request: web.Request) -> web.Response:
         name = request.match_info["name"].rstrip("/")
-        return json_response(self._card(find_pool(self._registry.pools, name)))
+        pool = find_pool(self._registry.pools, name)
+        lora = lora_in_model(name, pool, guesses=True)
+        if lora is not None and lora not in pool.lora_names():
+            raise UnknownLoraError("model", lora, pool)
+        return json_response(self._card(pool, lora))
 
     async def model_info(self, request: web.Request) -> web.Response:
         pool = find_pool(self._registry.pools, request.query.get("model"))
@@ -64,12 +71,13 @@ class StatusRoutes:
             }
         return json_response(info)
 
-    def _card(self, pool: Pool) -> dict[str, Any]:
+    def _card(self, pool: Pool, lora: str | None = None) -> dict[str, Any]:
         return {
-            "id": pool.name,
+            "id": lora or pool.name,
             "object": "model",
             "created": self._started,
             "owned_by": "tokenway",
+            "parent": lora and pool.name,
             "max_model_len": _context_length(pool),
         }
 

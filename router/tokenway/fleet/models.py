@@ -26,7 +26,7 @@ def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -
         vocab_size=_vocab_size(first.vocab_size, files),
         eos_ids=files.tokenizer.eos_ids | first.profile.eos_ids,
         context_length=context,
-        max_prompt_length=min(longest, context - 1),
+        max_prompt_length=min(longest, context - 1 if first.is_generation else context),
         sampling_defaults=first.sampling_defaults,
     )
 
