@@ -35,8 +35,15 @@ def _parser() -> argparse.ArgumentParser:
         # An abbreviation could take another router's flag for one of ours.
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    up = command("up", "Serve a small model on the CPU: embedded workers and the router.")
+    up = command("up", "Serve a model: workers and the router. By default, a small one on the CPU.")
     up.add_argument("--pair", action="store_true", help="run a prefill/decode pair")
+    up.add_argument(
+        "--engine",
+        choices=("embedded", "sglang"),
+        default="embedded",
+        help="what the workers run (default: embedded)",
+    )
+    worker_cli.add_engine_flags(up)
     add_flags(up, RouterConfig)
     up.set_defaults(run=_up)
 
@@ -44,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add_flags(serve, RouterConfig)
     serve.set_defaults(run=_serve)
 
-    worker = command("worker", "Run one worker: the embedded model or the simulator.")
+    worker = command("worker", "Run one worker: the embedded model, the simulator or SGLang.")
     worker_cli.add_arguments(worker)
     worker.set_defaults(run=worker_cli.run)
 
@@ -67,7 +74,8 @@ def _compat_path(_: argparse.Namespace) -> int:
 def _up(args: argparse.Namespace) -> int:
     from tokenway.up import run_up
 
-    return run_up(read_flags(args, RouterConfig), pair=args.pair)
+    config = read_flags(args, RouterConfig)
+    return run_up(config, pair=args.pair, engine=args.engine, engine_flags=args.engine_flags)
 
 
 def _serve(args: argparse.Namespace) -> int:

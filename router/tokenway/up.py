@@ -1,10 +1,10 @@
-"""`tokenway up`: the router in this process, and embedded workers as its children."""
+"""`tokenway up`: the router in this process, and workers as its children."""
 
 import asyncio
 import json
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,14 +30,19 @@ sys.exit(main())
 """
 
 
-def run_up(config: RouterConfig, *, pair: bool) -> int:
+def run_up(
+    config: RouterConfig, *, pair: bool, engine: str = "embedded", engine_flags: Sequence[str] = ()
+) -> int:
     config.check()
+    is_embedded = engine == "embedded"
     model = config.model_path or DEFAULT_MODEL
     try:
-        folder = locate(model, weights=True)
+        folder = locate(model, weights=is_embedded)
     except ModelNotFoundError as error:
         raise ConfigError(f"--model-path: {error}") from None
-    common = ["--model-path", str(folder), "--served-model-name", model, "--log-level", "warn"]
+    # SGLang downloads the weights itself, with whatever other files its loader needs.
+    common = ["--engine", engine, "--model-path", str(folder) if is_embedded else model]
+    common += ["--served-model-name", model, "--log-level", "warn"]
     first, second, bootstrap = _free_ports(3)
     if pair or config.pd_disaggregation:
         bootstrap_flags = ["--disaggregation-bootstrap-port", str(bootstrap)]
@@ -54,6 +59,8 @@ def run_up(config: RouterConfig, *, pair: bool) -> int:
     else:
         workers = [[*common, "--port", str(first)]]
         config = replace(config, worker_urls=[*config.worker_urls, f"grpc://127.0.0.1:{first}"])
+    if engine_flags:
+        workers = [[*flags, "--", *engine_flags] for flags in workers]
     if model == DEFAULT_MODEL and not config.chat_template:
         config = replace(config, chat_template=str(DEFAULT_TEMPLATE))
     set_up_process(config)

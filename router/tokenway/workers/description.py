@@ -15,7 +15,7 @@ def names(worker: Worker) -> dict[str, Any]:
         "model_path": settings.model_path,
         "tokenizer_path": settings.tokenizer_path or settings.model_path,
         "served_model_name": settings.served_model_name or settings.model_path,
-        "weight_version": settings.weight_version,
+        "weight_version": worker.engine.server_args.get("weight_version", settings.weight_version),
     }
 
 

@@ -1,5 +1,7 @@
 """What a worker needs from an engine."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from tokenway.workers.generation import Generation
@@ -10,7 +12,20 @@ from tokenway.workers.outputs import Extras, Prefilled
 
 
 class Sequence(Protocol):
-    """One request inside an engine. It starts with `prefill`, or with `import_state`."""
+    """One request inside an engine."""
+
+    def uncached_tokens(self) -> int:
+        """How much of the prompt is still to be computed."""
+
+    def extras(self) -> Extras:
+        """Asked at most once, after the request has finished or was aborted."""
+
+    def release(self) -> None:
+        """Called once, however the request ended."""
+
+
+class SteppedSequence(Sequence, Protocol):
+    """The worker takes it through its steps. It starts with `prefill`, or with `import_state`."""
 
     async def prefill(self) -> Prefilled:
         """Reads the prompt and picks the first token."""
@@ -24,14 +39,17 @@ class Sequence(Protocol):
     def import_state(self, state: bytes) -> None:
         """Takes a prefill worker's `export_state`. Raises ValueError if it does not fit."""
 
-    def uncached_tokens(self) -> int:
-        """How much of the prompt is still to be computed."""
 
-    def extras(self) -> Extras:
-        """Asked at most once, after the request has finished or was aborted."""
+class WholeSequence(Sequence, ABC):
+    """The engine runs it from start to end: it finds the stop, and meets a pair's other leg."""
 
-    def release(self) -> None:
-        """Called once, however the request ended."""
+    @abstractmethod
+    async def run(self, on_prefilled: Callable[[Prefilled], None]) -> None:
+        """Fills the generation."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Makes `run` return soon, with the engine's last output."""
 
 
 class Engine(Protocol):
@@ -41,11 +59,15 @@ class Engine(Protocol):
     token_capacity: int
     """Of each rank."""
     kv_events: KvEvents | None
-    server_args: dict[str, Any]
-    """The engine's own settings, under SGLang's names."""
+    has_own_bootstrap: bool
+    """Whether the engine itself listens on a prefill worker's bootstrap port."""
 
-    def admit(self, generation: Generation) -> Sequence:
+    @property
+    def server_args(self) -> dict[str, Any]:
+        """The engine's own settings, under SGLang's names. They outrank the worker's."""
+
+    def admit(self, generation: Generation) -> SteppedSequence | WholeSequence:
         """Takes a request on, or raises RequestError."""
 
-    def flush_cache(self) -> None:
-        """Forgets every cached prefix."""
+    async def flush_cache(self) -> bool:
+        """Forgets every cached prefix. False if the engine is too busy to."""

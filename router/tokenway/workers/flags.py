@@ -73,6 +73,11 @@ WORKER_FLAGS: dict[str, dict[str, Any]] = {
     | {"help": f"seconds a leg waits for the other (default: {_WORKER.disaggregation_timeout:g})"},
 }
 
+SGLANG_FLAGS: dict[str, dict[str, Any]] = {
+    "--engine-http-port": _number(int, 1, 65535)
+    | {"help": "also serve SGLang's own HTTP API, through which a trainer updates the weights"},
+}
+
 SIMULATOR_FLAGS: dict[str, dict[str, Any]] = {
     "--prefill-tokens-per-second": _number(float, 0)
     | {"help": "for uncached tokens, one prompt at a time (default: 0, no limit)"},

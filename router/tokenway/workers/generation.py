@@ -66,22 +66,25 @@ class Generation:
         if self.halted:
             return
         ids = tokens.ids[: self.room_left]
+        finish = None
         if not self.job.stopping.ignore_eos and not self.stop_ids.isdisjoint(ids):
             last = next(at for at, token in enumerate(ids) if token in self.stop_ids)
-            self.finish = Finish("stop", ids[last])
+            finish = Finish("stop", ids[last])
             del ids[last + 1 :]
-        if self._stop_strings and (
-            found := self._stop_strings.feed(ids[:-1] if self.finish else ids)
-        ):
+        if self._stop_strings and (found := self._stop_strings.feed(ids[:-1] if finish else ids)):
             last, text = found
-            self.finish = Finish("stop", matched_text=text)
+            finish = Finish("stop", matched_text=text)
             del ids[last + 1 :]
-        self.output.extend(tokens if len(ids) == len(tokens.ids) else tokens.between(0, len(ids)))
+        if finish is None and len(self.output.ids) + len(ids) == self.budget:
+            finish = Finish("length")
+        self.append(tokens if len(ids) == len(tokens.ids) else tokens.between(0, len(ids)), finish)
 
+    def append(self, tokens: Tokens, finish: Finish | None) -> None:
+        """Takes tokens as they are, from a caller that knows where the output ends."""
+        self.output.extend(tokens)
+        self.finish = finish
         length = len(self.output.ids)
-        if self.finish is None and length == self.budget:
-            self.finish = Finish("length")
-        if self.finish or length == self.cutoff:
+        if finish or length == self.cutoff:
             self._halt()
         elif length >= self._wake_reader_at:
             self._progress.set()

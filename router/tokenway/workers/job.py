@@ -86,6 +86,7 @@ class Job:
     extras: ExtrasWanted
     constraint: Constraint | None
     dp_rank: int | None
+    require_reasoning: bool = False
     namespace: CacheNamespace = field(default_factory=CacheNamespace)
     unmodelled_fields: tuple[str, ...] = ()
     """Fields, such as an image, that would change a real model's output and no engine here has."""

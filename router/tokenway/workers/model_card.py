@@ -12,7 +12,7 @@ from tokenway_pipeline.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT_LENGTH = 32_768
 # SGLang keeps one place for the first output token, and a margin of five.
-_RESERVED_FOR_OUTPUT = 6
+RESERVED_FOR_OUTPUT = 6
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -28,7 +28,7 @@ class ModelCard:
 
     @property
     def max_prompt_length(self) -> int:
-        return self.context_length - _RESERVED_FOR_OUTPUT
+        return self.context_length - RESERVED_FOR_OUTPUT
 
 
 def read_model_card(folder: Path, settings: WorkerSettings) -> ModelCard:

@@ -34,7 +34,7 @@ async def serve(
     _check_flags_fit_protocol(engine, settings)
     worker, calls = Worker(engine, settings), CallLog(calls_remembered)
     async with AsyncExitStack() as stack:
-        if settings.disaggregation_mode == "prefill":
+        if settings.disaggregation_mode == "prefill" and not engine.has_own_bootstrap:
             bootstrap, port = bind_server(settings.host, settings.disaggregation_bootstrap_port)
             worker.settings = replace(worker.settings, disaggregation_bootstrap_port=port)
             worker.rooms.add_to(bootstrap)

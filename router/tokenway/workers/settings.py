@@ -34,3 +34,4 @@ class WorkerSettings:
     disaggregation_mode: Role = "null"
     disaggregation_bootstrap_port: int = 8998
     disaggregation_timeout: float = 300.0
+    engine_http_port: int | None = None

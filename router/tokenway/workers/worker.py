@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenway.workers.checks import check_job
-from tokenway.workers.engine import Engine, Sequence
+from tokenway.workers.engine import Engine, SteppedSequence, WholeSequence
 from tokenway.workers.errors import RefusalError
 from tokenway.workers.generation import Generation
 from tokenway.workers.handoff import Handoff, Rooms, fetch_handoff
@@ -20,7 +20,7 @@ from tokenway.workers.settings import WorkerSettings
 
 
 class Running(NamedTuple):
-    sequence: Sequence
+    sequence: SteppedSequence | WholeSequence
     task: asyncio.Task[None]
 
 
@@ -65,8 +65,12 @@ class Worker:
             task.cancel()
 
     def abort(self, id_prefix: str) -> None:
-        for generation, (_, task) in self.running.items():
-            if generation.job.id.startswith(id_prefix) and task.cancel():
+        for generation, (sequence, task) in self.running.items():
+            if not generation.job.id.startswith(id_prefix):
+                continue
+            if isinstance(sequence, WholeSequence) and generation.prefilled:
+                sequence.abort()
+            elif task.cancel():
                 generation.abort()
 
     def set_weight_version(self, version: str) -> None:
@@ -79,19 +83,20 @@ class Worker:
             async with asyncio.timeout(patience):
                 while self.running:
                     await asyncio.wait([task for _, task in self.running.values()])
-        if self.running:
-            return False
-        self.engine.flush_cache()
-        return True
+        return not self.running and await self.engine.flush_cache()
 
-    async def _drive(self, generation: Generation, sequence: Sequence) -> None:
+    async def _drive(
+        self, generation: Generation, sequence: SteppedSequence | WholeSequence
+    ) -> None:
+        if isinstance(sequence, WholeSequence):
+            await sequence.run(partial(self._count_prompt, generation))
+            return
         job = generation.job
         if job.bootstrap and generation.role == "decode":
             prefilled = await self._take_over(job, job.bootstrap, sequence)
         else:
             prefilled = await sequence.prefill()
-        self.totals[generation.rank].prompt += len(job.prompt)
-        self.totals[generation.rank].cached += prefilled.cached_tokens
+        self._count_prompt(generation, prefilled)
         generation.begin(prefilled)
         await sequence.decode()
         if job.bootstrap and generation.role == "prefill":
@@ -99,7 +104,13 @@ class Worker:
             handoff = Handoff(job.prompt, for_decode, sequence.export_state())
             await self.rooms.offer(job.bootstrap.room, handoff)
 
-    async def _take_over(self, job: Job, bootstrap: Bootstrap, sequence: Sequence) -> Prefilled:
+    def _count_prompt(self, generation: Generation, prefilled: Prefilled) -> None:
+        self.totals[generation.rank].prompt += len(generation.job.prompt)
+        self.totals[generation.rank].cached += prefilled.cached_tokens
+
+    async def _take_over(
+        self, job: Job, bootstrap: Bootstrap, sequence: SteppedSequence
+    ) -> Prefilled:
         handoff = await fetch_handoff(bootstrap, self.settings.disaggregation_timeout)
         if handoff.prompt != job.prompt:
             raise RefusalError("bootstrap_room", f"{bootstrap.room} holds another prompt")

@@ -35,6 +35,7 @@ class EmbeddedModel:
         folder = locate(settings.model_path, weights=True)
         self.card = read_model_card(folder, settings)
         self.token_capacity = self.card.context_length
+        self.has_own_bootstrap = False
         self.server_args: dict[str, Any] = {"grammar_backend": "llguidance"}
         self._grammars = Grammars(self.card)
         limit = self.card.config.get("max_position_embeddings", self.card.context_length)
@@ -53,8 +54,9 @@ class EmbeddedModel:
         grammar = self._grammars.compile(job.constraint) if job.constraint else None
         return ModelSequence(self, generation, grammar)
 
-    def flush_cache(self) -> None:
+    async def flush_cache(self) -> bool:
         """A KV cache ends with its request, so there is never anything to forget."""
+        return True
 
     async def take_turn(self, work: Callable[[], Tokens]) -> Tokens:
         return await asyncio.wrap_future(self._thread.submit(work))

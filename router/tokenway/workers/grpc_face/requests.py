@@ -54,6 +54,7 @@ def read_job(request: pb.GenerateRequest, settings: WorkerSettings) -> Job:
         if constraint
         else None,
         dp_rank=request.data_parallel_rank if request.HasField("data_parallel_rank") else None,
+        require_reasoning=request.require_reasoning,
     )
 
 

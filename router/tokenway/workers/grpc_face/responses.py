@@ -14,7 +14,6 @@ from tokenway.workers.settings import WorkerSettings
 async def responses(
     generation: Generation, settings: WorkerSettings, *, stream: bool
 ) -> AsyncIterator[pb.GenerateResponse]:
-    version = "" if settings.stock_protocol else generation.weight_version
     chunk, chunks_sent, tokens_sent = Tokens(), 0, 0
     if stream:
         async for chunk in generation.chunks():
@@ -23,7 +22,9 @@ async def responses(
             response = pb.GenerateResponse(request_id=generation.job.id)
             response.chunk.token_ids.extend(chunk.ids)
             _fill(response.chunk, generation, chunk, tokens_sent, with_prompt=chunks_sent == 1)
-            attach_outputs(response, version if chunks_sent == 1 else "", chunk.masks, None)
+            has_version = chunks_sent == 1 and not settings.stock_protocol
+            version = generation.weight_version if has_version else ""
+            attach_outputs(response, version, chunk.masks, None)
             yield response
 
     finish = await generation.outcome()
@@ -40,9 +41,8 @@ async def responses(
     _fill(complete, generation, repeated, len(output.ids), with_prompt=whole)
     response = pb.GenerateResponse(request_id=generation.job.id, complete=complete)
     if not settings.stock_protocol:
-        attach_outputs(
-            response, version, [] if stream else output.masks, generation.collect_extras()
-        )
+        masks = [] if stream else output.masks
+        attach_outputs(response, generation.weight_version, masks, generation.collect_extras())
     yield response
 
 

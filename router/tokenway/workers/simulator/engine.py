@@ -38,6 +38,7 @@ class Simulator:
         self.dp_size = settings.dp_size
         self.token_capacity = settings.max_total_tokens
         self.kv_events = KvEvents(self._loses_kv_batch) if settings.kv_events else None
+        self.has_own_bootstrap = False
         self.server_args: dict[str, Any] = {
             "page_size": settings.page_size,
             "max_total_tokens": settings.max_total_tokens,
@@ -71,9 +72,10 @@ class Simulator:
         batch = rank.batch if own_step is None else DecodeBatch(lambda _: own_step)
         return SimulatedSequence(self, generation, rank, batch, script, fault)
 
-    def flush_cache(self) -> None:
+    async def flush_cache(self) -> bool:
         for rank in self._ranks.all:
             rank.cache.clear()
+        return True
 
     def _loses_kv_batch(self) -> bool:
         return self._draw(f for f in self.settings.faults if f.kind == "drop_kv_batch") is not None

@@ -1,0 +1,1 @@
+"""SGLang's `Engine` as the engine of a worker."""

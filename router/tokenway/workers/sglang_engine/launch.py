@@ -1,0 +1,129 @@
+"""Starts SGLang's `Engine`, and learns what it can give. It is imported only here, and late."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from tokenway.hub import locate
+from tokenway.workers.errors import StartupError
+from tokenway.workers.job import RowKind
+from tokenway.workers.model_card import RESERVED_FOR_OUTPUT, ModelCard, read_model_card
+from tokenway.workers.settings import WorkerSettings
+from tokenway.workers.sglang_engine.engine import SglangEngine, setting
+
+# The worker's settings that SGLang has too, under the same names.
+_SHARED_SETTINGS = (
+    "host",
+    "api_key",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_ca_certs",
+    "model_path",
+    "tokenizer_path",
+    "served_model_name",
+    "context_length",
+    "weight_version",
+    "skip_tokenizer_init",
+    "stream_interval",
+    "random_seed",
+    "disaggregation_mode",
+    "disaggregation_bootstrap_port",
+)
+_REFUSED_FLAGS = {
+    "--port": "give the worker --port, or --engine-http-port",
+    "--grpc-mode": "the worker is the gRPC server",
+    "--smg-grpc-mode": "the worker is the gRPC server",
+    "--incremental-streaming-output": "the worker reads the engine's cumulative output",
+    "--tokenizer-worker-num": "the router tokenizes",
+} | {
+    f"--{name.replace('_', '-')}": "it is a flag of the worker, so give it before the --"
+    for name in _SHARED_SETTINGS
+}
+
+
+def engine_arguments(settings: WorkerSettings, engine_flags: Sequence[str]) -> list[str]:
+    if settings.protocol != "grpc":
+        raise StartupError("--engine sglang serves gRPC; for its HTTP API, add --engine-http-port")
+    for flag in (word.partition("=")[0] for word in engine_flags):
+        if flag in _REFUSED_FLAGS:
+            raise StartupError(f"{flag} cannot go to the engine: {_REFUSED_FLAGS[flag]}")
+    given = {name: getattr(settings, name) for name in _SHARED_SETTINGS}
+    given["port"] = settings.engine_http_port or settings.port
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in given.items()
+        if value is not None and value is not False
+    ] + list(engine_flags)
+
+
+def launch(
+    settings: WorkerSettings, engine_flags: Sequence[str], stack: ExitStack
+) -> tuple[SglangEngine, Any]:
+    """Gives our engine, and SGLang's, which `stack` shuts down."""
+    arguments = engine_arguments(settings, engine_flags)
+    if find_spec("sglang") is None:
+        raise StartupError("--engine sglang needs the sglang package in this Python environment")
+    for wait in "BOOTSTRAP", "WAITING":
+        seconds = str(round(settings.disaggregation_timeout))
+        os.environ.setdefault(f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT", seconds)
+
+    from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    load_plugins()
+    native = stack.enter_context(Engine(server_args=prepare_server_args(arguments)))
+    manager = native.tokenizer_manager
+    engine = SglangEngine(
+        manager,
+        GenerateReqInput,
+        _model_card(manager, settings),
+        native._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"],
+        _row_shapes(manager),
+        _has_sampling_masks(manager),
+    )
+    return engine, native
+
+
+def _model_card(manager: Any, settings: WorkerSettings) -> ModelCard:
+    """The engine's figures outrank the files'. A small KV pool shortens the context."""
+    model = manager.model_config
+    card = read_model_card(locate(settings.model_path), settings)
+    preferred = manager.preferred_sampling_params or {}
+    return replace(
+        card,
+        vocab_size=model.vocab_size,
+        context_length=manager.max_req_input_len + RESERVED_FOR_OUTPUT,
+        eos_ids=tuple(sorted({*card.eos_ids, *(model.hf_eos_token_id or ())})),
+        sampling_defaults=model.get_default_sampling_params() | preferred,
+    )
+
+
+def _row_shapes(manager: Any) -> dict[RowKind, tuple[int, ...]]:
+    from sglang.srt.configs.model_config import get_num_indexer_layers
+
+    config = manager.model_config.hf_text_config
+    shapes: dict[RowKind, tuple[int, ...]] = {}
+    if setting(manager, "enable_return_routed_experts"):
+        shapes["routed_experts"] = (config.num_hidden_layers, config.num_experts_per_tok)
+    if setting(manager, "enable_return_indexer_topk") and setting(manager, "device") in (
+        "cuda",
+        "npu",
+    ):
+        shapes["indexer_topk"] = (get_num_indexer_layers(config), getattr(config, "index_topk", 0))
+    mode = setting(manager, "return_hidden_states_mode")
+    if mode == "full" or (mode != "last" and setting(manager, "enable_return_hidden_states")):
+        shapes["hidden_states"] = (manager.model_config.hidden_size,)
+    return {kind: shape for kind, shape in shapes.items() if all(shape)}
+
+
+def _has_sampling_masks(manager: Any) -> bool:
+    from sglang.srt.environ import envs
+
+    is_single = setting(manager, "disaggregation_mode") == "null"
+    travels = is_single or envs.SGLANG_ENABLE_DISAGG_SAMPLING_MASK.get()
+    return bool(travels and setting(manager, "sampling_backend") != "ascend")
