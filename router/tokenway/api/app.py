@@ -1,5 +1,7 @@
 """The table of routes, by the key that each needs."""
 
+from functools import partial
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -8,9 +10,11 @@ from tokenway.api.controls import ControlRoutes
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.http_client import HttpClient
 from tokenway.api.inference import InferenceRoute
+from tokenway.api.listening import SHORTCUTS
 from tokenway.api.responses import error_bodies
 from tokenway.api.status import StatusRoutes
 from tokenway.api.tokens import local_first
+from tokenway.api.wire import Outbox
 from tokenway.api.workers import WorkerRoutes
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
@@ -79,11 +83,19 @@ def make_app(
         for spelling in (path, path + "/", "/" + path)
     )
     app.router.add_get("/", page.page)
+    shortcuts: dict[str, Handler] = {
+        path: partial(error_bodies, handler=guarded(handler, config.api_key))
+        for _, path, handler in serving
+        if path in inference
+    }
+    app[SHORTCUTS] = shortcuts
     return app
 
 
 def _http(route: InferenceRoute) -> Handler:
+    outbox = Outbox()
+
     async def handle(request: web.Request) -> web.StreamResponse:
-        return await route.answer(HttpClient(request))
+        return await route.answer(HttpClient(request, outbox))
 
     return handle

@@ -7,6 +7,7 @@ from functools import cache
 from tokenway_pipeline.preparation.prepared import Relay, Route
 from tokenway_pipeline.processing.checks import MISSING, Fault
 from tokenway_pipeline.processing.relay.documents import Part
+from tokenway_pipeline.processing.relay.pieces import outline
 from tokenway_pipeline.processing.relay.tensors import TENSOR_KEYS, TensorShelf
 
 # A quote inside a JSON string is escaped, so generated text can match none of these.
@@ -28,7 +29,8 @@ class Sightings:
         self._aborted = False
 
     def scan(self, piece: bytes) -> None:
-        if self._due and b'"' in piece:
+        if self._due:
+            piece = outline(piece)
             for key in list(self._due):
                 self._due[key] -= len(_present(key).findall(piece))
                 if self._due[key] <= 0:
@@ -48,7 +50,7 @@ def _present(key: str) -> re.Pattern[bytes]:
 
 def token_counts(route: Route, pieces: Iterable[bytes]) -> list[int]:
     """The prompt, cached and completion tokens that these pieces report."""
-    pieces = [piece for piece in pieces if b'"' in piece]  # The rest lie inside a tensor.
+    pieces = [outline(piece) for piece in pieces if b'"' in piece]
     if route is not Route.GENERATE:  # A choice's `meta_info` would count them again.
         starts = [(i, piece.rfind(b'"usage"')) for i, piece in enumerate(pieces)]
         i, at = max((start for start in starts if start[1] >= 0), default=(len(pieces), 0))

@@ -10,7 +10,7 @@ from tokenway_pipeline.processing.choice import encode
 from tokenway_pipeline.processing.relay.checks import check_part
 from tokenway_pipeline.processing.relay.documents import failure_in, parse, parts_of
 from tokenway_pipeline.processing.relay.merging import PairMerger
-from tokenway_pipeline.processing.relay.pieces import split_events
+from tokenway_pipeline.processing.relay.pieces import outline, split_events
 from tokenway_pipeline.processing.relay.tensors import TENSOR_KEYS, TensorShelf
 from tokenway_pipeline.processing.reply import Reply
 
@@ -54,7 +54,7 @@ class Editor:
         return any(p.finish["type"] == "abort" for doc in documents for p in parts_of(doc))
 
     def restore_ids(self, piece: bytes) -> bytes:
-        if not self._client_ids or b'"id"' not in piece:
+        if not self._client_ids or b'"id"' not in outline(piece):
             return piece
         # A store reference may be keyed by the engine's id, and must stay readable.
         kept = [_object_span(piece, found.end()) for found in _STORE_REF.finditer(piece)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 # No key, with the start of its value, reaches further than this from the comma before it.
 _KEY_REACH = 512
+_OUTLINE_STEP = 4096
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 
 
@@ -30,6 +31,22 @@ class PieceCutter:
     def flush(self) -> bytes:
         tail, self._tail = self._tail, b""
         return tail
+
+
+def outline(piece: bytes) -> bytes:
+    """The piece less its long stretches without a quote, such as the insides of tensors.
+
+    Every key is kept with the start of its value, and there is far less to search.
+    """
+    if len(piece) <= _OUTLINE_STEP:
+        return piece
+    kept, end = [], 0
+    while (start := piece.find(b'"', end)) >= 0:
+        last_quote = piece.rfind(b'"', start, start + _OUTLINE_STEP)
+        kept.append(piece[end : min(start, end + _KEY_REACH)])
+        end = last_quote + 1
+        kept.append(piece[start:end])
+    return b"".join([*kept, piece[end : end + _KEY_REACH]])
 
 
 class EventCutter:
