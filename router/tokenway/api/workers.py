@@ -90,6 +90,7 @@ def _describe(member: Member) -> dict[str, Any]:
         "id": member.id,
         "url": worker.url,
         "worker_type": worker.role,
+        "protocol": member.connection.protocol,
         "is_healthy": worker.healthy,
         "load": member.load,
         "model_id": member.pool_name,

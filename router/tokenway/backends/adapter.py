@@ -33,6 +33,9 @@ class TokenizerSource(Protocol):
 class Adapter(Protocol):
     """Each call raises `WorkerError` when it fails."""
 
+    async def is_spoken(self) -> bool:
+        """Whether the worker speaks this protocol. It is asked before each health check."""
+
     async def describe(self, known: Description | None) -> Description:
         """`known` is what the same process said before, so what cannot change need not be asked."""
 
@@ -47,8 +50,6 @@ class Adapter(Protocol):
         """In Prometheus's text format."""
 
     async def abort_all(self) -> None: ...
-
-    async def close(self) -> None: ...
 
 
 @runtime_checkable

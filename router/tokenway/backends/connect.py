@@ -1,16 +1,72 @@
-"""Chooses the adapter for a worker's URL."""
+"""Connects to a worker's URL, and finds out which protocol is spoken there."""
 
+import asyncio
+from pkgutil import resolve_name
+from typing import cast
+
+from tokenway.backends.adapter import Adapter
 from tokenway.backends.address import Address
-from tokenway.backends.sglang_grpc.adapter import SglangGrpcAdapter
-from tokenway.backends.sglang_http.adapter import SglangHttpAdapter
+from tokenway.backends.grpc_channel import GrpcChannel
+from tokenway.backends.http_call import connection_error
+from tokenway.backends.http_channel import HttpChannel
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.config import RouterConfig
+from tokenway_pipeline.engine import Backend
+from tokenway_pipeline.engine_http import RelayBackend
+from tokenway_pipeline.errors import WorkerError
+
+# The adapters by the names that `GET /workers` shows, in the order in which they are tried.
+# Each is imported when its turn comes, and is made from a channel of its kind.
+GRPC_PROTOCOLS = {
+    "sglang-grpc": "tokenway.backends.sglang_grpc.adapter:SglangGrpcAdapter",
+}
+HTTP_PROTOCOLS = {
+    "sglang-http": "tokenway.backends.sglang_http.adapter:SglangHttpAdapter",
+}
 
 
-def connect(
-    address: Address, api_key: str | None, config: RouterConfig
-) -> SglangGrpcAdapter | SglangHttpAdapter:
-    key = api_key or config.worker_api_key
+class Connection:
+    """Outlives the process at its address, which may come back as another engine."""
+
+    def __init__(self, address: Address, api_key: str | None, config: RouterConfig) -> None:
+        self._channel = _open_channel(address, api_key or config.worker_api_key, config)
+        self._protocols = HTTP_PROTOCOLS if address.is_http else GRPC_PROTOCOLS
+        self.protocol: str | None = None  # until the worker has answered
+        self.adapter = self._adapter_for(next(iter(self._protocols)))
+
+    @property
+    def backend(self) -> Backend | RelayBackend:
+        """The adapter, as the pipeline knows it."""
+        return cast(Backend | RelayBackend, self.adapter)
+
+    async def detect(self, timeout: float) -> bool:
+        """Whether the protocol has changed. Raises `WorkerError` if none is spoken."""
+        for name in self._protocols:
+            adapter = self._adapter_for(name)
+            try:
+                async with asyncio.timeout(timeout):
+                    is_spoken = await adapter.is_spoken()
+            except TimeoutError as error:
+                raise connection_error(error) from None
+            if is_spoken:
+                changed = name != self.protocol
+                self.protocol, self.adapter = name, adapter
+                return changed
+        raise WorkerError(502, f"its protocol is none of these: {', '.join(self._protocols)}")
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    def _adapter_for(self, name: str) -> Adapter:
+        if name == self.protocol:
+            return self.adapter
+        adapter: Adapter = resolve_name(self._protocols[name])(self._channel)
+        return adapter
+
+
+def _open_channel(
+    address: Address, key: str | None, config: RouterConfig
+) -> GrpcChannel | HttpChannel:
     endpoint = Endpoint(
         address.host,
         address.port,
@@ -21,5 +77,5 @@ def connect(
     if address.is_http:
         # A client's key that is meant for the router must not reach whoever was registered.
         passes = not config.api_key
-        return SglangHttpAdapter(endpoint, config.health_check_endpoint, passes_credentials=passes)
-    return SglangGrpcAdapter(endpoint, config.grpc_transport)
+        return HttpChannel(endpoint, config.health_check_endpoint, passes_credentials=passes)
+    return GrpcChannel(endpoint, config.grpc_transport)

@@ -18,7 +18,8 @@ async def download_tokenizer(transport: Transport, method: str) -> bytes:
     receiver = _Receiver()
     stream = transport.open(method, b"", receiver)
     try:
-        await asyncio.wait_for(receiver.ended.wait(), _SECONDS)
+        async with asyncio.timeout(_SECONDS):
+            await receiver.ended.wait()
     except TimeoutError:
         raise ModelFileError(f"GetTokenizer took over {_SECONDS:.0f} s") from None
     finally:

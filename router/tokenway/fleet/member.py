@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tokenway.backends.adapter import Adapter, Description
 from tokenway.backends.address import Address
+from tokenway.backends.connect import Connection
 from tokenway.fleet.model_files import ModelFiles
 from tokenway_pipeline.estimates.cache import DEFAULT_CAPACITY
 from tokenway_pipeline.features import SINGLE_WORKER_FEATURES
@@ -16,7 +17,7 @@ class Member:
     """The router's side of an engine process. The pipeline sees only `targets`."""
 
     address: Address
-    adapter: Adapter
+    connection: Connection
     worker: Worker
     given_bootstrap_port: int | None
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
@@ -27,6 +28,10 @@ class Member:
     pool_name: str | None = None
     unreachable: bool = False  # whether its last probe found nobody listening
     problem: str | None = "not reached yet"  # why the probes do not let it in
+
+    @property
+    def adapter(self) -> Adapter:
+        return self.connection.adapter
 
     @property
     def load(self) -> int:
@@ -55,5 +60,5 @@ class Member:
             each_rank = [replace(worker, dp_rank=rank, load=0) for rank in range(ranks)]
             self.targets = each_rank if ranks > 1 else [worker]
         for target in (worker, *self.targets):
-            target.profile = profile
+            target.profile, target.backend = profile, self.connection.backend
         self.description = description

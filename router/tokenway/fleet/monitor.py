@@ -89,6 +89,8 @@ class Monitor:
         config, member = self._config, self._member
         self._was_slow = False
         try:
+            if await member.connection.detect(config.health_check_timeout_secs):
+                self._unbroken = False
             if not config.disable_health_check:
                 await member.adapter.check_health(config.health_check_timeout_secs)
             await self._describe(member, anew=not self._unbroken)

@@ -7,7 +7,7 @@ from typing import Self
 
 from tokenway.backends.adapter import Description
 from tokenway.backends.address import Address
-from tokenway.backends.connect import connect
+from tokenway.backends.connect import Connection
 from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
 from tokenway.fleet.model_files import ModelFileCache
@@ -52,7 +52,7 @@ class Registry:
         for task in tasks.values():
             task.cancel()
         await asyncio.gather(*tasks.values(), return_exceptions=True)
-        await asyncio.gather(*(member.adapter.close() for member in tasks))
+        await asyncio.gather(*(member.connection.close() for member in tasks))
 
     @property
     def members(self) -> list[Member]:
@@ -83,10 +83,10 @@ class Registry:
             return known
         if address.is_http and (self._config.tool_call_parser or self._config.reasoning_parser):
             logger.warning("%s parses its own output: give it the parser flags too", url)
-        adapter = connect(address, api_key, self._config)
+        connection = Connection(address, api_key, self._config)
         health = Health(self._config.breaker_settings())
-        worker = Worker(url, address.host, role, adapter, address.is_http, health)
-        member = self._members[address] = Member(address, adapter, worker, bootstrap_port)
+        worker = Worker(url, address.host, role, connection.backend, address.is_http, health)
+        member = self._members[address] = Member(address, connection, worker, bootstrap_port)
         self._tasks[member] = asyncio.create_task(
             Monitor(member, self.describe, self._config).run()
         )
@@ -146,5 +146,5 @@ class Registry:
     async def _close_when_idle(self, member: Member) -> None:
         while member.load:
             await asyncio.sleep(0.2)
-        await member.adapter.close()
+        await member.connection.close()
         del self._tasks[member]

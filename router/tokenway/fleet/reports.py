@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from tokenway.backends.adapter import KvEventSource
+from tokenway.backends.adapter import Adapter, KvEventSource
 from tokenway.backends.sglang_settings import positive
 from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
@@ -25,7 +25,8 @@ async def follow_reports(
     registry: Registry, selector: Selector, config: RouterConfig
 ) -> AsyncIterator[None]:
     """Follows a worker only while it is alive and selection has a choice to make about it."""
-    followed: dict[Member, list[asyncio.Task[None]]] = {}
+    # By adapter, since a worker that comes back as another engine has other things to report.
+    followed: dict[Adapter, list[asyncio.Task[None]]] = {}
 
     def is_worth_following(member: Member) -> bool:
         pool = registry.pools.get(member.pool_name or "")
@@ -42,12 +43,12 @@ async def follow_reports(
 
     async def review() -> None:
         while True:
-            wanted = set(filter(is_worth_following, registry.members))
-            for member in followed.keys() - wanted:
-                for task in followed.pop(member):
+            wanted = {m.adapter: m for m in registry.members if is_worth_following(m)}
+            for adapter in followed.keys() - wanted:
+                for task in followed.pop(adapter):
                     task.cancel()
-            for member in wanted - followed.keys():
-                followed[member] = follow(member)
+            for adapter in wanted - followed.keys():
+                followed[adapter] = follow(wanted[adapter])
             await asyncio.sleep(_REVIEW_SECONDS)
 
     reviewing = asyncio.create_task(review())
@@ -93,7 +94,7 @@ def _take_report(
 
 
 async def _follow_kv_events(member: Member) -> None:
-    if not isinstance(member.adapter, KvEventSource):
+    if not isinstance(source := member.adapter, KvEventSource):
         return
     # Without --dp-aware the engine chooses the rank, so no one rank describes the worker.
     if len(member.targets) != member.worker.profile.dp_size:
@@ -107,7 +108,7 @@ async def _follow_kv_events(member: Member) -> None:
                 mirrors[batch.rank] = CacheMirror(member.targets[batch.rank].cache)
             mirrors[batch.rank].apply(batch)
 
-    while await member.adapter.follow_kv_events(apply):
+    while await source.follow_kv_events(apply):
         if mirrors:  # Events are being lost now, or the worker has restarted.
             mirrors.clear()
             member.forget_prefixes()

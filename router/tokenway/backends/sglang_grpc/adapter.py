@@ -2,48 +2,44 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import DecodeError, Message
-from grpc.aio import AioRpcError
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
-from tokenway.backends.background import BackgroundCalls
-from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.grpc_channel import GrpcChannel
 from tokenway.backends.kv_events import follow_kv_events
 from tokenway.backends.sglang_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_grpc.extension import read_announcement
 from tokenway.backends.tokenizer_download import download_tokenizer
-from tokenway.backends.transports.choices import TRANSPORTS
-from tokenway.backends.transports.endpoint import Endpoint
-from tokenway.backends.transports.grpcio import GrpcioTransport
 from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.estimates.kv_events import KvBatch
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile
 
-Reply = TypeVar("Reply", bound=Message)
-_CONTROL_SECONDS = 10.0
 _TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS})
 
 
 class SglangGrpcAdapter:
-    def __init__(self, endpoint: Endpoint, transport: str) -> None:
-        self._streams = TRANSPORTS[transport](endpoint)
-        self._control = GrpcioTransport(endpoint)
-        self._aborts = BackgroundCalls()
+    def __init__(self, channel: GrpcChannel) -> None:
+        self._channel = channel
         self._is_extended = False
 
+    async def is_spoken(self) -> bool:
+        return await self._channel.implements(SERVICE + "GetModelInfo")
+
     def generate(self, request: EngineRequest, listener: EngineListener) -> EngineCall:
-        return GenerateCall(request, listener, self._streams, self._send_abort, self._is_extended)
+        streams = self._channel.streams
+        return GenerateCall(request, listener, streams, self._send_abort, self._is_extended)
 
     async def describe(self, known: Description | None) -> Description:
-        info = await self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
+        info = await self._channel.call(
+            SERVICE + "GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse
+        )
         args = await self._server_args()
         announced = read_announcement(info.SerializeToString())
         self._is_extended = announced is not None
@@ -79,21 +75,27 @@ class SglangGrpcAdapter:
 
     async def check_health(self, timeout: float) -> None:
         request = pb.HealthCheckRequest()
-        answer = await self._call("HealthCheck", request, pb.HealthCheckResponse, timeout)
+        answer = await self._channel.call(
+            SERVICE + "HealthCheck", request, pb.HealthCheckResponse, timeout
+        )
         if not answer.healthy:
             raise WorkerError(503, f"the worker says that it is unhealthy: {answer.message}")
 
     async def tokenizer_archive(self) -> bytes:
-        return await download_tokenizer(self._control, SERVICE + "GetTokenizer")
+        return await download_tokenizer(self._channel.control, SERVICE + "GetTokenizer")
 
     async def flush_cache(self) -> None:
         request = common_pb2.FlushCacheRequest()
-        answer = await self._call("FlushCache", request, common_pb2.FlushCacheResponse)
+        answer = await self._channel.call(
+            SERVICE + "FlushCache", request, common_pb2.FlushCacheResponse
+        )
         if not answer.success:
             raise WorkerError(409, answer.message or "the worker did not flush its cache")
 
     async def loads(self) -> list[dict[str, Any]]:
-        answer = await self._call("GetLoads", pb.GetLoadsRequest(), pb.GetLoadsResponse)
+        answer = await self._channel.call(
+            SERVICE + "GetLoads", pb.GetLoadsRequest(), pb.GetLoadsResponse
+        )
         as_dict = partial(
             MessageToDict,
             preserving_proto_field_name=True,
@@ -102,7 +104,9 @@ class SglangGrpcAdapter:
         return [as_dict(load) for load in answer.loads]
 
     async def follow_kv_events(self, on_batch: Callable[[KvBatch], None]) -> bool:
-        return await follow_kv_events(self._control, SERVICE + "SubscribeKvEvents", on_batch)
+        return await follow_kv_events(
+            self._channel.control, SERVICE + "SubscribeKvEvents", on_batch
+        )
 
     async def metrics(self) -> str:
         """The protocol has no metrics call, so these are its load figures."""
@@ -116,16 +120,13 @@ class SglangGrpcAdapter:
     async def abort_all(self) -> None:
         """The protocol has no such call. Each request has been aborted by its own id."""
 
-    async def close(self) -> None:
-        await self._aborts.finish()
-        await self._streams.close()
-        await self._control.close()
-
     async def _server_args(self) -> dict[str, Any]:
         """These can hold secrets. Only single figures leave this class."""
         try:
             request = pb.GetServerInfoRequest()
-            info = await self._call("GetServerInfo", request, pb.GetServerInfoResponse)
+            info = await self._channel.call(
+                SERVICE + "GetServerInfo", request, pb.GetServerInfoResponse
+            )
         except WorkerError as error:
             if error.status in (503, 504):  # Out of reach, which is not the same as having none.
                 raise
@@ -138,18 +139,4 @@ class SglangGrpcAdapter:
         }
 
     def _send_abort(self, request_id: str) -> None:
-        request = pb.AbortRequest(request_id=request_id)
-        self._aborts.start(self._call("Abort", request, pb.AbortResponse))
-
-    async def _call(
-        self, method: str, request: Message, reply: type[Reply], timeout: float = _CONTROL_SECONDS
-    ) -> Reply:
-        try:
-            answer = await self._control.call(
-                SERVICE + method, request.SerializeToString(), timeout
-            )
-            return reply.FromString(answer)
-        except AioRpcError as error:
-            raise worker_error(error.code(), error.details() or "") from None
-        except DecodeError:
-            raise WorkerError(502, f"the worker's answer to {method} is malformed") from None
+        self._channel.send(SERVICE + "Abort", pb.AbortRequest(request_id=request_id))

@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.grpc_call import GrpcCall
 from tokenway.backends.sglang_grpc.extension import read_masks, read_outputs, with_rows
 from tokenway.backends.sglang_grpc.outputs import (
     read_finish,
@@ -17,7 +17,6 @@ from tokenway.backends.sglang_grpc.requests import encode_request
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos.worker_extension_pb2 import Outputs
 from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish
-from tokenway_pipeline.errors import WorkerError
 
 SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
 _GENERATE = SERVICE + "Generate"
@@ -26,16 +25,11 @@ _ABORTED_IN_THE_QUEUE = "Request aborted"
 _parse = pb.GenerateResponse.FromString
 
 
-class GenerateCall:
+class GenerateCall(GrpcCall):
     __slots__ = (
-        "_id",
         "_is_extended",
-        "_listener",
-        "_open",
         "_received",
         "_rows_received",
-        "_send_abort",
-        "_stream",
         "_wants_extras",
         "_wants_logprobs",
         "_wants_masks",
@@ -50,9 +44,7 @@ class GenerateCall:
         send_abort: Callable[[str], None],
         is_extended: bool,
     ) -> None:
-        self._id = request.id
-        self._listener = listener
-        self._send_abort = send_abort
+        super().__init__(request.id, listener, send_abort)
         self._wants_logprobs = request.logprobs is not None
         self._wants_masks = request.extras is not None and request.extras.sampling_mask is not None
         self._wants_only_ids = not (self._wants_logprobs or self._wants_masks)
@@ -60,25 +52,7 @@ class GenerateCall:
         self._is_extended = is_extended
         self._received = 0
         self._rows_received = 0
-        self._open = True
         self._stream = transport.open(_GENERATE, encode_request(request), self)
-
-    def cancel(self) -> None:
-        if self._open:
-            self._open = False
-            self._stream.cancel()
-            # Cancelling alone can leave the request running in the scheduler.
-            self._send_abort(self._id)
-
-    def abort(self) -> None:
-        if self._open:
-            self._send_abort(self._id)
-
-    def pause(self) -> None:
-        self._stream.pause()
-
-    def resume(self) -> None:
-        self._stream.resume()
 
     def on_message(self, message: bytes) -> None:
         if not self._open:
@@ -94,24 +68,18 @@ class GenerateCall:
             has_more = self._wants_extras or not self._received
             more = read_outputs(message) if self._is_extended and has_more else None
         except DecodeError:
-            self.cancel()
-            self._listener.on_error(WorkerError(502, "the worker sent a malformed message"))
+            self._reject_message()
             return
         if is_chunk:
             self._on_chunk(response.chunk, more)
         elif response.HasField("complete"):
             self._on_complete(response.complete, more)
 
-    def on_close(self, code: StatusCode, details: str) -> None:
-        if not self._open:
-            return
-        self._open = False
-        if code is StatusCode.OK:
-            self._listener.on_error(WorkerError(502, "the worker's stream ended unfinished"))
-        elif code is StatusCode.INTERNAL and details == _ABORTED_IN_THE_QUEUE:
+    def _ended_unfinished(self, code: StatusCode, details: str) -> None:
+        if code is StatusCode.INTERNAL and details == _ABORTED_IN_THE_QUEUE:
             self._listener.on_finish(Finish("abort"))
         else:
-            self._listener.on_error(worker_error(code, details))
+            super()._ended_unfinished(code, details)
 
     def _on_chunk(self, chunk: pb.GenerateStreamChunk, more: Outputs | None) -> None:
         if not self._received or (self._wants_logprobs and chunk.HasField("input_logprobs")):

@@ -1,0 +1,58 @@
+"""The connections to one gRPC worker, whichever service it turns out to have."""
+
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from grpc import StatusCode
+from grpc.aio import AioRpcError
+
+from tokenway.backends.background import BackgroundCalls
+from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.transports.choices import TRANSPORTS
+from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.transports.grpcio import GrpcioTransport
+from tokenway_pipeline.errors import WorkerError
+
+Reply = TypeVar("Reply", bound=Message)
+_CONTROL_SECONDS = 10.0
+
+
+class GrpcChannel:
+    """Each `method` is a whole path, like `/package.Service/Method`."""
+
+    def __init__(self, endpoint: Endpoint, transport: str) -> None:
+        self.streams = TRANSPORTS[transport](endpoint)  # for what carries tokens
+        self.control = GrpcioTransport(endpoint)
+        self._unawaited = BackgroundCalls()
+
+    async def call(
+        self, method: str, request: Message, reply: type[Reply], timeout: float = _CONTROL_SECONDS
+    ) -> Reply:
+        try:
+            answer = await self.control.call(method, request.SerializeToString(), timeout)
+            return reply.FromString(answer)
+        except AioRpcError as error:
+            raise worker_error(error.code(), error.details() or "") from None
+        except DecodeError:
+            name = method.rpartition("/")[2]
+            raise WorkerError(502, f"the worker's answer to {name} is malformed") from None
+
+    def send(self, method: str, request: Message) -> None:
+        """A call whose answer nobody waits for."""
+        call = self.control.call(method, request.SerializeToString(), _CONTROL_SECONDS)
+        self._unawaited.start(call)
+
+    async def implements(self, method: str) -> bool:
+        """Makes the call with an empty request, so it must be one that only reads."""
+        try:
+            await self.control.call(method, b"", _CONTROL_SECONDS)
+        except AioRpcError as error:
+            if error.code() is StatusCode.UNIMPLEMENTED:
+                return False
+            raise worker_error(error.code(), error.details() or "") from None
+        return True
+
+    async def close(self) -> None:
+        await self._unawaited.finish()
+        await self.streams.close()
+        await self.control.close()
