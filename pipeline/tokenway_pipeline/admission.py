@@ -11,7 +11,7 @@ class Admission:
     def __init__(self, settings: AdmissionSettings) -> None:
         self._settings = settings
         self._active = 0
-        self._queue: dict[asyncio.Future[None], None] = {}  # in order of arrival
+        self._queue: dict[asyncio.Future[None], float] = {}  # with, and in order of, arrival
         self._allowance = max(1.0, settings.per_second or 0)
         self._refilled = perf_counter()
         self._refill_timer: asyncio.TimerHandle | None = None
@@ -27,11 +27,11 @@ class Admission:
     async def wait_to_enter(self) -> None:
         if self.try_enter():
             return
-        if len(self._queue) >= self._settings.queue_size:
+        if not self._take_place_in_queue():
             self.rejections["full"] += 1
             raise OverloadError("the router is at its limit, and its queue is full")
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queue[turn] = None
+        self._queue[turn] = perf_counter()
         self._admit_queued()
         try:
             await asyncio.wait([turn], timeout=self._settings.queue_timeout)
@@ -52,15 +52,22 @@ class Admission:
     def _take_place(self) -> bool:
         if self._active >= self._settings.max_concurrent:
             return False
-        if rate := self._settings.per_second:
-            now = perf_counter()
-            self._allowance = min(max(1.0, rate), self._allowance + (now - self._refilled) * rate)
-            self._refilled = now
-            if self._allowance < 1:
-                return False
-            self._allowance -= 1
+        if (rate := self._settings.per_second) and not self._take_allowance(rate):
+            return False
         self._active += 1
         return True
+
+    def _take_allowance(self, rate: float, left_for_others: int = 0) -> bool:
+        now, most = perf_counter(), max(1.0, rate)
+        self._allowance = min(most, self._allowance + (now - self._refilled) * rate)
+        self._refilled = now
+        if self._allowance < min(most, 1 + left_for_others):
+            return False
+        self._allowance -= 1
+        return True
+
+    def _take_place_in_queue(self) -> bool:
+        return len(self._queue) < self._settings.queue_size
 
     def _admit_queued(self) -> None:
         while self._queue and self._take_place():

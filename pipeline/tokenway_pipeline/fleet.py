@@ -51,10 +51,13 @@ class Worker:
     health: Health
     dp_rank: int | None = None
     profile: Profile = field(default_factory=Profile)
-    load: int = 0  # engine requests in flight from this router
+    load: int = 0  # engine requests in flight from this process and its peers
     last_picked: int = 0  # the number of the selection that last chose it
     own_tokens: int = field(default=0, init=False)  # in the prompts of those requests
-    # What its last load report showed beyond this router's own requests.
+    # The parts of those two that come from other processes and replicas.
+    peer_load: int = field(default=0, init=False)
+    peer_tokens: int = field(default=0, init=False)
+    # What its last load report showed beyond all those requests.
     other_requests: int = field(default=0, init=False)
     other_tokens: int = field(default=0, init=False)
     # Of all the prompts that it has run, by its own report.

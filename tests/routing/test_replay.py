@@ -74,3 +74,23 @@ async def test_a_live_replay_reports_the_workers_hits_and_failures(start, tmp_pa
     output = capsys.readouterr()
     assert rows(output.out)[cluster.url][0] == 46.5
     assert "1 of 3 requests failed; the first: " in output.err
+
+
+def test_four_replicas_route_bursts_about_as_well_as_one_router(tmp_path, capsys):
+    chance, lines, turns = random.Random(0), [], [0] * 100
+    for number in range(240):
+        chat = chance.randrange(100)
+        turns[chat] += chance.randrange(1, 20)
+        blocks = [chat * 1000 + block for block in range(turns[chat])]
+        lengths = {"input_length": 512 * len(blocks), "output_length": 50}
+        lines.append({"timestamp": number // 8 * 700, "hash_ids": blocks, **lengths})
+    trace = write(tmp_path, *lines)
+
+    def replay(*flags):
+        assert main(["replay", trace, "--policy", "cost", *flags]) == 0
+        return rows(capsys.readouterr().out)["cost"]
+
+    one, four = replay(), replay("--replicas", "4")
+    far_apart = replay("--replicas", "4", "--replica-delay-seconds", "2")
+    assert four[0] > one[0] - 2
+    assert four[1] < 1.15 * one[1] < far_apart[1]

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tokenway_pipeline.estimates.blocks import block_sizes
 
@@ -41,6 +41,15 @@ class CacheModel:
         while tokens > self.capacity:
             tokens -= blocks.popitem(False)[1]
         self.tokens = tokens
+
+    def adopt(self, older: Mapping[int, int]) -> None:
+        """Puts another model's blocks behind its own."""
+        own, self.blocks = self.blocks, OrderedDict(older)
+        for key, size in own.items():
+            self.blocks[key] = size
+            self.blocks.move_to_end(key)
+        self.tokens = sum(self.blocks.values())
+        self.add(())  # Evicts what does not fit.
 
     def remove(self, keys: Iterable[int]) -> None:
         for key in keys:

@@ -43,20 +43,31 @@ class Booking:
             self._charge = worker.backlog.charge(uncached, query.now, meter)
             worker.cache.add(query.blocks()[0])
 
+    @property
+    def blocks(self) -> list[int]:
+        return self._query.blocks()[0]
+
+    @property
+    def charged_tokens(self) -> int:
+        """0 on a decode worker, and once the prefill is over."""
+        return self._charge.tokens if self._charge else 0
+
     def end_prefill(self, *, just_now: bool) -> None:
         if self._charge is not None:
             backlog, charge, self._charge = self.worker.backlog, self._charge, None
             (backlog.prefilled if just_now else backlog.give_back)(charge, self._clock.time())
             self._on_room()
 
-    def add_output(self, ids: Sequence[int]) -> None:
-        """The next turn's prompt will begin with this prompt and this output."""
+    def add_output(self, ids: Sequence[int]) -> list[int]:
+        """The next turn will begin with this prompt and this output. Gives the blocks entered."""
         cache = self.worker.cache
         if self.worker.role is Role.REGULAR and cache.generation == self._generation:
             keys, end = self._query.blocks()
             # The last token was never fed back in, so the engine has nothing for it.
             if more := end.advance(pack(ids[:-1]))[0]:
-                cache.add(keys + more)
+                cache.add(blocks := keys + more)
+                return blocks
+        return []
 
     def close(self) -> None:
         self.worker.own_tokens -= self._tokens

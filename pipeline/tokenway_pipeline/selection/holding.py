@@ -41,6 +41,10 @@ class _Waiter(NamedTuple):
     number: int
     turn: asyncio.Future[None]
     candidates: Callable[[], Sequence[Worker]]
+    hesitation: float
+
+    def seconds_until_room(self, now: float) -> float:
+        return seconds_until_room(self.candidates(), now - self.hesitation)
 
 
 @dataclass(slots=True)
@@ -51,8 +55,10 @@ class _Line:
 
 
 class Holding:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, hesitation: float = 0.0) -> None:
+        """A request lets this share of its prefill's time pass before it takes a free worker."""
         self._clock = clock
+        self._hesitation = hesitation
         # One for each set of workers, so that nobody waits behind a request for other workers.
         self._lines: dict[Hashable, _Line] = {}
         self._numbers = itertools.count()
@@ -70,11 +76,13 @@ class Holding:
         self, candidates: Callable[[], Sequence[Worker]], prefill_seconds: float
     ) -> AsyncIterator[None]:
         """Waits for the request's turn. It must be placed inside the block."""
+        deadline = self._clock.time() + PATIENCE * prefill_seconds
+        if hesitation := self._hesitation * prefill_seconds:
+            await asyncio.sleep(hesitation)
         key = tuple(candidates())
         line = self._lines.setdefault(key, _Line())
-        deadline = self._clock.time() + PATIENCE * prefill_seconds
         turn = asyncio.get_running_loop().create_future()
-        waiter = _Waiter(deadline, next(self._numbers), turn, candidates)
+        waiter = _Waiter(deadline, next(self._numbers), turn, candidates, hesitation)
         heapq.heappush(line.waiters, waiter)
         try:
             self._advance(key)
@@ -101,7 +109,7 @@ class Holding:
             heapq.heappop(line.waiters)
         if not line.waiters:
             del self._lines[key]
-        elif seconds := seconds_until_room(line.waiters[0].candidates(), self._clock.time()):
+        elif seconds := line.waiters[0].seconds_until_room(self._clock.time()):
             pause = min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             line.timer = self._clock.call_later(pause, partial(self._advance, key))
         else:

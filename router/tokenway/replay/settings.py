@@ -20,6 +20,8 @@ class ReplaySettings:
         [], SIMULATED, "those to compare (default: cost cache_aware round_robin)", metavar="NAME"
     )
     workers: int = option(8, SIMULATED, "how many", type=_count)
+    replicas: int = option(1, SIMULATED, "routers that take the requests in turn", type=_count)
+    replica_delay_seconds: float = option(0.001, SIMULATED, "for a message between them")
     cache_tokens: int = option(1_024_000, SIMULATED, "each worker's cache", type=_count)
     prefill_tokens_per_second: float = option(10_000.0, SIMULATED, "its speed", type=_rate)
     decode_step_seconds: float = option(0.02, SIMULATED, "a step of its batch", type=_rate)

@@ -1,6 +1,7 @@
 """Replays a trace in simulated time: the real selection code, over modelled workers."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from typing import cast
 
@@ -8,6 +9,7 @@ from tokenway.config import RouterConfig
 from tokenway.policies import make_selector
 from tokenway.replay.engine_model import EngineModel
 from tokenway.replay.playing import play
+from tokenway.replay.replicas import as_replicas
 from tokenway.replay.results import Outcome, Result
 from tokenway.replay.settings import ReplaySettings
 from tokenway.replay.simulated_time import SimulatedLoop
@@ -43,20 +45,23 @@ def as_job(body: bytes, pool: Pool) -> Job:
 
 async def _replay(trace: Sequence[Record], policy: str, settings: ReplaySettings) -> Result:
     clock = asyncio.get_running_loop()
-    selector = make_selector(RouterConfig(policy=policy), clock)
-    pool = idle_pool(settings.workers, settings.cache_tokens)
-    engines = {worker: EngineModel(settings) for worker in pool.workers}
+    pools = [idle_pool(settings.workers, settings.cache_tokens) for _ in range(settings.replicas)]
+    selectors = [make_selector(RouterConfig(policy=policy), clock) for _ in pools]
+    engines = {worker.url: EngineModel(settings) for worker in pools[0].workers}
 
     async def send(record: Record) -> Outcome:
+        selector, pool = next(turns)
         arrived, job = clock.time(), as_job(request_body(record, settings.block_size), pool)
         with await selector.select(job, {}) as placement:
             [worker] = placement.workers
-            cached = await engines[worker].prefill(record)
+            cached = await engines[worker.url].prefill(record)
             first_token = clock.time() - arrived
             placement.first_output(is_first_token=True)
-            await engines[worker].decode(record)
+            await engines[worker.url].decode(record)
         return Outcome(record.input_length, cached, first_token, clock.time() - arrived, worker.url)
 
-    result = await play(policy, trace, settings.rate, send)
+    async with as_replicas(selectors, pools, settings.replica_delay_seconds) as replicas:
+        turns = itertools.cycle(zip(replicas, pools, strict=True))
+        result = await play(policy, trace, settings.rate, send)
     result.workers = settings.workers
     return result

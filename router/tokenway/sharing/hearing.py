@@ -1,0 +1,82 @@
+"""Enters the other peers' requests in this one's estimates, as if it had placed them itself."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from tokenway.sharing.announcing import AnnouncingSelector
+from tokenway.sharing.mesh import Mesh
+from tokenway.sharing.news import Assigned, Cached, Charged, Discharged, Event, News, target_name
+from tokenway_pipeline.estimates.backlog import Charge
+from tokenway_pipeline.fleet import Fleet, Pool, Worker
+
+# A charge whose end was never heard is forgotten this long after it was due.
+_OVERDUE_SECONDS = 60.0
+
+
+class Hearing:
+    def __init__(self, mesh: Mesh, fleet: Fleet, selector: AnnouncingSelector) -> None:
+        self._fleet = fleet
+        self._selector = selector
+        self._pools: Mapping[str, Pool] = {}
+        self._targets: dict[str, tuple[Worker, Pool]] = {}
+        # Both by peer.
+        self._loads: dict[str, dict[Worker, tuple[int, int]]] = defaultdict(dict)
+        self._charges: dict[str, dict[int, tuple[Worker, Charge]]] = defaultdict(dict)
+        mesh.on(News, self.hear)
+        mesh.at_departure.append(self._forget)
+
+    @property
+    def targets(self) -> Mapping[str, tuple[Worker, Pool]]:
+        if (pools := self._fleet.pools) is not self._pools:
+            self._pools = pools
+            self._targets = {target_name(w): (w, p) for p in pools.values() for w in p.workers}
+        return self._targets
+
+    def hear(self, peer: str, news: News) -> None:
+        targets, now = self.targets, self._selector.clock.time()
+        for event in news.events:
+            self._apply(peer, event, now)
+        loads = {targets[name][0]: load for name, load in news.loads.items() if name in targets}
+        if news.has_every_load:
+            loads = dict.fromkeys(self._loads[peer], (0, 0)) | loads
+            charges = self._charges[peer]
+            for number in [n for n, (_, c) in charges.items() if c.due < now - _OVERDUE_SECONDS]:
+                del charges[number]
+        for worker, load in loads.items():
+            self._set_load(peer, worker, load)
+        self._selector.look_again()
+
+    def _apply(self, peer: str, event: Event, now: float) -> None:
+        if isinstance(event, Discharged):
+            if charged := self._charges[peer].pop(event.number, None):
+                backlog = charged[0].backlog
+                (backlog.prefilled if event.at_first_token else backlog.give_back)(charged[1], now)
+            return
+        if event.target not in self._targets:
+            return
+        worker, pool = self._targets[event.target]
+        match event:
+            case Charged(_, number, tokens):
+                charge = worker.backlog.charge(tokens, now, pool.prefill_speed)
+                self._charges[peer][number] = (worker, charge)
+            case Cached(_, blocks):
+                self._selector.note_indexed(pool)
+                worker.cache.add(blocks)
+            case Assigned(_, digest, moves):
+                if policy := self._selector.manual.get(worker.role):
+                    policy.learn(digest, worker, moves, now)
+
+    def _set_load(self, peer: str, worker: Worker, load: tuple[int, int]) -> None:
+        before = self._loads[peer].pop(worker, (0, 0))
+        requests, tokens = load[0] - before[0], load[1] - before[1]
+        worker.load += requests
+        worker.peer_load += requests
+        worker.own_tokens += tokens
+        worker.peer_tokens += tokens
+        if load != (0, 0):
+            self._loads[peer][worker] = load
+
+    def _forget(self, peer: str) -> None:
+        ends: list[Event] = [Discharged(number, False) for number in reversed(self._charges[peer])]
+        self.hear(peer, News(ends, has_every_load=True))
+        del self._loads[peer], self._charges[peer]

@@ -1,0 +1,146 @@
+"""Carries messages between peers, and knows which of them are alive.
+
+A peer is a process. The links form a tree: a process is linked to its parent, and a router's top
+process to the store. Any message can be lost, so each user of the mesh also repeats itself.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+from msgspec import DecodeError, Raw, Struct, msgpack
+
+logger = logging.getLogger(__name__)
+
+BEAT_SECONDS = 1.0
+# Counted in this peer's own beats, so that a stall of its own does not make the others look dead.
+BEATS_TO_EXPIRE = 5
+
+
+class Link(Protocol):
+    def reaches(self, to: str) -> bool:
+        """Whether a peer whose name begins like this can be on the other side."""
+
+    def send(self, data: bytes) -> None: ...
+
+
+class Message(Struct, omit_defaults=True):
+    """Releases meet during an upgrade: keep the names of classes and fields, and only add."""
+
+
+M = TypeVar("M", bound=Message)
+
+
+class Envelope(Struct):
+    sender: str
+    to: str  # the beginning of the receivers' names
+    kind: str
+    body: Raw
+
+
+class Hello(Message):
+    pass
+
+
+class Welcome(Message):
+    peers: dict[str, int]
+
+
+class Alive(Message):
+    pass
+
+
+class Gone(Message):
+    """Spares everyone the wait for it to expire."""
+
+    peer: str
+
+
+class Reconnected(Message):
+    seconds_away: float
+
+
+def new_router_name() -> str:
+    """Its processes' names begin with it."""
+    return secrets.token_hex(8) + "/"
+
+
+class Mesh:
+    def __init__(self, router: str, process: str = "0") -> None:
+        self.router = router
+        self.name = f"{router}{process}/"
+        self.links: list[Link] = []
+        self.peers: dict[str, int] = {}  # the beats since each was heard
+        self.at_beat: list[Callable[[], object]] = []
+        self.at_departure: list[Callable[[str], object]] = []
+        self._handlers: dict[str, tuple[msgpack.Decoder[Any], Callable[[str, Any], object]]] = {}
+        self._welcomers = asyncio.Queue[str](1)
+        self.on(Hello, lambda sender, _: self.tell(Welcome(self.peers), sender))
+        self.on(Welcome, self._be_welcomed)
+        self.on(Gone, lambda _, gone: self._forget(gone.peer))
+
+    def on(self, kind: type[M], handler: Callable[[str, M], object]) -> None:
+        """The handler is given the sender's name too."""
+        self._handlers[kind.__name__] = (msgpack.Decoder(kind), handler)
+
+    def tell(self, message: Message, to: str = "") -> None:
+        if links := [link for link in self.links if link.reaches(to)]:
+            body = Raw(msgpack.encode(message))
+            data = msgpack.encode(Envelope(self.name, to, type(message).__name__, body))
+            for link in links:
+                link.send(data)
+
+    def proclaim(self, message: Message) -> None:
+        """Tells every peer, and this one too."""
+        self.tell(message)
+        if known := self._handlers.get(type(message).__name__):
+            known[1](self.name, message)
+
+    def receive(self, data: bytes, source: Link) -> None:
+        try:
+            envelope = msgpack.decode(data, type=Envelope)
+            if not source.reaches(envelope.sender):  # The store echoes.
+                return
+            for link in self.links:
+                if link is not source and link.reaches(envelope.to):
+                    link.send(data)
+            self.peers[envelope.sender] = 0
+            if self.name.startswith(envelope.to) and envelope.kind in self._handlers:
+                decoder, handler = self._handlers[envelope.kind]
+                handler(envelope.sender, decoder.decode(envelope.body))
+        except DecodeError as error:
+            logger.warning("a message from another router cannot be read: %s", error)
+
+    async def join(self) -> str | None:
+        """Learns who is there. Gives the name of the first to answer."""
+        self.tell(Hello())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(BEAT_SECONDS * BEATS_TO_EXPIRE):
+                return await self._welcomers.get()
+        return None
+
+    async def beat(self) -> None:
+        while True:
+            self.tell(Alive())
+            for peer in list(self.peers):
+                self.peers[peer] += 1
+                if self.peers[peer] > BEATS_TO_EXPIRE:
+                    logger.warning("router %s has fallen silent", peer)
+                    self._forget(peer)
+            for repeat in self.at_beat:
+                repeat()
+            await asyncio.sleep(BEAT_SECONDS)
+
+    def _be_welcomed(self, sender: str, welcome: Welcome) -> None:
+        if not self._welcomers.full():
+            self._welcomers.put_nowait(sender)
+        self.peers = welcome.peers | self.peers
+        self.peers.pop(self.name, None)
+
+    def _forget(self, peer: str) -> None:
+        if self.peers.pop(peer, None) is not None:
+            for departed in self.at_departure:
+                departed(peer)
