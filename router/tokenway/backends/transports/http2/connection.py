@@ -35,6 +35,7 @@ _OUR_SETTINGS = {
     Setting.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
     Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
 }
+_HEADERS, _WHOLE_BLOCK = frames.HEADERS, (END_HEADERS, END_HEADERS | END_STREAM)
 _unpack_head = frames.FRAME_HEAD.unpack_from
 
 
@@ -143,6 +144,13 @@ class Connection:
                     call.window -= size
                     self._consumed += size
                     call.deliver(data[start + 5 : at])
+                elif (
+                    kind == _HEADERS
+                    and call
+                    and flags in _WHOLE_BLOCK
+                    and not self._block_stream_id
+                ):
+                    self._on_block(call, data[start:at], flags != END_HEADERS)
                 else:
                     self._on_frame(kind, flags, stream_id & MAX_INT31, data[start:at])
         except ProtocolError as error:
@@ -214,14 +222,17 @@ class Connection:
             raise ProtocolError(message, ErrorCode.ENHANCE_YOUR_CALM)
         if not flags & END_HEADERS:
             return
-        # Decoded even if its call is gone: later blocks can refer to what it adds to the table.
-        block = self._decoder.decode(bytes(self._block))
-        call = self.calls.get(self._block_stream_id)
+        call, encoded = self.calls.get(self._block_stream_id), bytes(self._block)
         self._block.clear()
         self._block_stream_id = 0
+        self._on_block(call, encoded, self._block_ends_stream)
+
+    def _on_block(self, call: Call | None, encoded: bytes, ends_stream: bool) -> None:
+        # Decoded even if its call is gone: later blocks can refer to what it adds to the table.
+        block = self._decoder.decode(encoded)
         if call is None:
             return
-        if self._block_ends_stream:
+        if ends_stream:
             # If the request is not all sent, our half is still open, and `end` resets it.
             if not self._uploads.is_pending(call.stream_id):
                 self._release(call)

@@ -31,6 +31,10 @@ class Uploads:
         self._pending: dict[int, _Upload] = {}
 
     def start(self, stream_id: int, body: bytes) -> bytes:
+        size = len(body)
+        if size <= min(self._connection_window, self.initial_window, self.frame_size):
+            self._connection_window -= size
+            return frame(DATA, END_STREAM, stream_id, body)
         self._pending[stream_id] = _Upload(memoryview(body))
         return self._advance(stream_id)
 
