@@ -37,7 +37,7 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]],
     Field(max_length=limits.MAX_STOP_STRINGS),
-    BeforeValidator(_listed),
+    BeforeValidator(_listed, json_schema_input_type=str | list[str]),
 ]
 
 

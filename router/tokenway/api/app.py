@@ -1,5 +1,6 @@
 """The table of routes, by the key that each needs."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
@@ -11,7 +12,7 @@ from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.http_client import HttpClient
 from tokenway.api.inference import InferenceRoute
 from tokenway.api.listening import SHORTCUTS
-from tokenway.api.responses import error_bodies
+from tokenway.api.responses import error_bodies, json_response
 from tokenway.api.status import StatusRoutes
 from tokenway.api.tokens import local_first
 from tokenway.api.wire import Outbox
@@ -27,6 +28,18 @@ from tokenway_pipeline.run import Pipeline
 Routes = list[tuple[str, str, Handler]]
 
 
+@dataclass(frozen=True, slots=True)
+class Handlers:
+    """What the gRPC door shares with the routes."""
+
+    inference: dict[Route, InferenceRoute]
+    controls: ControlRoutes
+    status: StatusRoutes
+
+
+HANDLERS = web.AppKey("handlers", Handlers)
+
+
 def make_app(
     config: RouterConfig,
     pipeline: Pipeline,
@@ -40,6 +53,13 @@ def make_app(
     controls = ControlRoutes(registry, pipeline)
     page = StatusPage(config, registry, metrics)
     inference = {r: InferenceRoute(r, pipeline, metrics, exchanges, tracing) for r in Route}
+
+    async def openapi(_: web.Request) -> web.Response:
+        from tokenway.api.openapi import describe
+
+        listed = [(m, path, group, bool(key)) for group, rows, key in keyed for m, path, _ in rows]
+        return json_response(describe((("GET", "/", "probes", False), *listed)))
+
     probes: Routes = [
         ("GET", "/health", status.alive),
         ("GET", "/liveness", status.alive),
@@ -51,6 +71,7 @@ def make_app(
         ("GET", "/v1/models/{name:.+}", status.model),
         ("GET", "/get_model_info", status.model_info),
         ("GET", "/model_info", status.model_info),
+        ("GET", "/openapi.json", openapi),
     ]
     admin: Routes = [
         ("GET", "/status", page.figures),
@@ -70,15 +91,15 @@ def make_app(
         ("GET", "/engine_metrics", controls.engine_metrics),
     ]
     keyed = [
-        (probes, None),
-        (serving, config.api_key),
-        (admin, config.admin_api_key or config.api_key),
+        ("probes", probes, None),
+        ("serving", serving, config.api_key),
+        ("admin", admin, config.admin_api_key or config.api_key),
     ]
     app = web.Application(client_max_size=config.max_payload_size, middlewares=[error_bodies])
     # A base URL that ends in a slash gives `//generate`; a careless path gives `/generate/`.
     app.add_routes(
         web.route(method, spelling, guarded(handler, key))
-        for routes, key in keyed
+        for _, routes, key in keyed
         for method, path, handler in routes
         for spelling in (path, path + "/", "/" + path)
     )
@@ -89,6 +110,7 @@ def make_app(
         if path in inference
     }
     app[SHORTCUTS] = shortcuts
+    app[HANDLERS] = Handlers(inference, controls, status)
     return app
 
 
