@@ -55,7 +55,8 @@ class HttpClient:
             # A small body has arrived with its headers. A compressed one is unpacked as it is read.
             is_here = request.content.is_eof() and "Content-Encoding" not in self.headers
             if is_here and request.content.total_bytes <= request.client_max_size:
-                return request.content.read_nowait()
+                # Nothing is left of a body that has been read before, and aiohttp then keeps it.
+                return request.content.read_nowait() or await request.read()
             return await request.read()
         except Exception as error:
             raise as_client_error(error, request) from None
