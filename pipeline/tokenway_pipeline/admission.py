@@ -4,6 +4,7 @@ import asyncio
 from time import perf_counter
 
 from tokenway_pipeline.errors import OverloadError
+from tokenway_pipeline.ports import Observer
 from tokenway_pipeline.settings import AdmissionSettings
 
 
@@ -24,7 +25,7 @@ class Admission:
     def try_enter(self) -> bool:
         return not self._queue and self._take_place()
 
-    async def wait_to_enter(self) -> None:
+    async def wait_to_enter(self, observer: Observer) -> None:
         if self.try_enter():
             return
         if not self._take_place_in_queue():
@@ -33,6 +34,7 @@ class Admission:
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._queue[turn] = perf_counter()
         self._admit_queued()
+        began = perf_counter()
         try:
             await asyncio.wait([turn], timeout=self._settings.queue_timeout)
         except asyncio.CancelledError:
@@ -41,6 +43,7 @@ class Admission:
             raise
         finally:
             self._queue.pop(turn, None)
+            observer.waited("queued", perf_counter() - began)
         if not turn.done():
             self.rejections["timeout"] += 1
             raise OverloadError("the router is at its limit, and the wait in its queue ran out")

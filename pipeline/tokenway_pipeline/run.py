@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any
 
 from tokenway_pipeline.admission import Admission
@@ -80,11 +79,7 @@ class Pipeline:
             if self.traffic.paused and not self.fleet.pools:
                 await ticket.unless_aborted(self.traffic.until_resumed())
             if not self.admission.try_enter():
-                queued = perf_counter()
-                try:
-                    await ticket.unless_aborted(self.admission.wait_to_enter())
-                finally:
-                    observer.waited("queued", perf_counter() - queued)
+                await ticket.unless_aborted(self.admission.wait_to_enter(observer))
         except AbortedError:
             return False
         return True

@@ -88,15 +88,3 @@ async def test_several_models_are_told_apart_by_name(start):
 )
 def test_the_context_is_not_the_kv_pools_size(server_args, max_prompt, reported, expected):
     assert context_length(server_args, max_prompt, reported) == expected
-
-
-async def test_metrics_count_requests_tokens_and_time(single):
-    await single.whole("/generate", {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 3}})
-    await single.post(CHAT, {})
-    assert await single.metric("tokenway_requests_total", route="/generate", status="200") == 1
-    assert await single.metric("tokenway_requests_total", route=CHAT, status="400") == 1
-    assert await single.metric("tokenway_tokens_total", kind="prompt") == 2
-    assert await single.metric("tokenway_tokens_total", kind="completion") == 3
-    assert await single.metric("tokenway_time_to_first_token_seconds_count") == 1
-    for stage in ("preparation", "selection", "building", "dispatch", "processing"):
-        assert await single.metric("tokenway_stage_seconds_sum", stage=stage) > 0

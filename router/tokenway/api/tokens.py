@@ -7,6 +7,7 @@ from aiohttp.typedefs import Handler
 
 from tokenway.api.responses import json_response
 from tokenway.api.warnings import warning_headers
+from tokenway.observability.request_ids import REQUEST_ID_HEADER, request_id
 from tokenway_pipeline.fleet import Fleet
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.tokenizing import LOCAL_ROUTES, answer_locally
@@ -20,6 +21,8 @@ def local_first(route: Route, fleet: Fleet, relay: Handler) -> Handler:
         answer = await asyncio.to_thread(answer_locally, route, await request.read(), fleet.pools)
         if answer is None:
             return await relay(request)
-        return json_response(answer.body, headers=warning_headers(route.value, answer.warnings))
+        headers = warning_headers(route.value, answer.warnings)
+        headers[REQUEST_ID_HEADER] = request_id(request.headers)
+        return json_response(answer.body, headers=headers)
 
     return handle

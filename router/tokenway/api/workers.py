@@ -31,14 +31,14 @@ class WorkerRoutes:
         self._startup_timeout = startup_timeout
 
     async def list(self, _: web.Request) -> web.Response:
-        workers = [_describe(member) for member in self._registry.members]
+        workers = [describe_worker(member) for member in self._registry.members]
         return json_response({"workers": workers, "total": len(workers)})
 
     async def list_urls(self, _: web.Request) -> web.Response:
         return json_response({"urls": [member.worker.url for member in self._registry.members]})
 
     async def get(self, request: web.Request) -> web.Response:
-        return json_response(_describe(self._find(request.match_info["id"])))
+        return json_response(describe_worker(self._find(request.match_info["id"])))
 
     async def add(self, request: web.Request) -> web.Response:
         spec, headers = await read_body(request, WorkerSpec)
@@ -53,7 +53,7 @@ class WorkerRoutes:
                 self._registry.remove(member)
             message = f"{spec.url} is not routable: {member.problem}"
             raise TokenwayError(503, message, param="url", code="worker_not_routable")
-        return json_response({**_describe(member), "worker_id": member.id}, headers=headers)
+        return json_response({**describe_worker(member), "worker_id": member.id}, headers=headers)
 
     async def delete(self, request: web.Request) -> web.Response:
         return self._remove(request.match_info["id"])
@@ -83,7 +83,7 @@ class WorkerRoutes:
         return True
 
 
-def _describe(member: Member) -> dict[str, Any]:
+def describe_worker(member: Member) -> dict[str, Any]:
     worker = member.worker
     ejected = "ejected after failed requests, until a trial succeeds"
     return {

@@ -9,7 +9,7 @@ from importlib.resources import files
 from aiohttp import web
 
 from tokenway.api.responses import json_response
-from tokenway.api.workers import _describe as describe_worker
+from tokenway.api.workers import describe_worker
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.metrics import Metrics

@@ -1,4 +1,4 @@
-const SPAN_SECONDS = 120;
+const SPAN_SECONDS = 60;
 const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [340, 112, 44, 10, 96];
 
 function shape(tag, attributes, ...children) {
@@ -18,7 +18,7 @@ class Plot {
     this.format = format;
     this.points = [];
     this.latest = byId(id).querySelector("output");
-    const label = `${byId(id).textContent.trim()}, over the last two minutes`;
+    const label = `${byId(id).textContent.trim()}, over the last minute`;
     this.svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": label });
     byId(id).append(this.svg);
   }
@@ -41,7 +41,7 @@ class Plot {
         shape("path", { class: "grid", d: `M${LEFT},${y(value)}H${WIDTH}` }),
         text(LEFT - 6, y(value) + 3, "end", value ? this.format(value) : "0"),
       ]),
-      text(LEFT, HEIGHT - 2, "start", "2 min ago"),
+      text(LEFT, HEIGHT - 2, "start", "1 min ago"),
       text(WIDTH, HEIGHT - 2, "end", "now"),
     );
     if (!this.points.length) return;

@@ -52,7 +52,7 @@ class GenerateCall(GrpcCall):
         self._is_extended = is_extended
         self._received = 0
         self._rows_received = 0
-        self._stream = transport.open(_GENERATE, encode_request(request), self)
+        self._stream = transport.open(_GENERATE, encode_request(request), self, request.trace)
 
     def on_message(self, message: bytes) -> None:
         if not self._open:
