@@ -42,7 +42,7 @@ async def test_an_http_worker_is_matched_on_its_messages(start):
 
 @pytest.mark.parametrize("field", ["lora_path", "cache_salt", "extra_key"])
 async def test_adapters_and_salts_keep_their_prefixes_apart(start, field):
-    cluster = await start(count=2, sim=HTTP)
+    cluster = await start(count=2, sim=HTTP | {"lora_paths": ["a", "b"]})
     asked = [{}, {field: "a"}, {field: "b"}, {field: "a"}]
     cached = [(await route(cluster, ids(1), **fields))["cached_tokens"] for fields in asked]
     assert cached == [0, 0, 0, 256]

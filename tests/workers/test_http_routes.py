@@ -119,7 +119,7 @@ async def test_reports(start_http):
 
 
 async def test_adapters_and_salts_keep_their_own_prefixes(start_http):
-    _, http = await start_http(page_size=2)
+    _, http = await start_http(page_size=2, lora_paths=["a"])
     spaces = [{}, {"lora_path": "a"}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"extra_key": "a"}]
     cached = [(await http.generate(**s))["meta_info"]["cached_tokens"] for s in spaces * 2]
     assert cached == [0] * 5 + [4] * 5

@@ -16,6 +16,10 @@ def check_job(job: Job, engine: Engine, role: Role) -> None:
         raise RefusalError(
             "input_ids", f"must hold 1 to {card.max_prompt_length} tokens, not {len(job.prompt)}"
         )
+    if not card.is_generation and job.stopping.max_new_tokens != 0:
+        raise RefusalError("max_new_tokens", "an embedding model generates nothing")
+    if (lora := job.namespace.lora_path) and lora not in card.loras:
+        raise RefusalError("lora_path", f"this worker has no adapter named {lora!r}")
     _check_ids("input_ids", job.prompt, card)
     _check_ids("stop_token_ids", job.stopping.stop_token_ids, card)
     _check_sampling(job.sampling, card)

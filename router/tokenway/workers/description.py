@@ -22,7 +22,7 @@ def names(worker: Worker) -> dict[str, Any]:
 def model_facts(worker: Worker) -> dict[str, Any]:
     config = worker.engine.card.config
     return names(worker) | {
-        "is_generation": True,
+        "is_generation": worker.engine.card.is_generation,
         "model_type": config.get("model_type"),
         "architectures": config.get("architectures"),
     }

@@ -122,6 +122,12 @@ SIMULATOR_FLAGS: dict[str, dict[str, Any]] = {
         "choices": ("round_robin", "follow_bootstrap_room"),
         "help": "for requests that name no rank (default: round_robin)",
     },
+    "--is-embedding": {"action": "store_true", "help": "make embeddings, and generate nothing"},
+    "--lora-paths": {
+        "nargs": "+",
+        "metavar": "NAME=PATH",
+        "help": "LoRA adapters, each with an output of its own; no file is read",
+    },
     "--kv-events": {"action": "store_true", "help": "serve SubscribeKvEvents"},
     "--fault": {
         "action": "append",

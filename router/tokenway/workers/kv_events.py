@@ -14,6 +14,7 @@ class Stored(NamedTuple):
     keys: list[int]
     tokens: list[int]
     """Those of all the blocks, which are of one size."""
+    lora: str | None = None
 
 
 class Removed(NamedTuple):

@@ -25,6 +25,9 @@ class ModelCard:
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     tokenizer_folder: Path | None = None
     tokenizer: Tokenizer | None = None
+    is_generation: bool = True
+    loras: dict[str, str] = field(default_factory=dict)
+    """Each adapter's path, by its name."""
 
     @property
     def max_prompt_length(self) -> int:

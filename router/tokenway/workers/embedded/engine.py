@@ -48,7 +48,7 @@ class EmbeddedModel:
 
     def admit(self, generation: Generation) -> "ModelSequence":
         job = generation.job
-        given = {"custom_params": job.custom_params, "lora_path": job.namespace.lora_path}
+        given = {"custom_params": job.custom_params}
         if refused := [*job.unmodelled_fields, *filter(given.get, given)]:
             raise RefusalError(refused[0], "the embedded model does not take it")
         grammar = self._grammars.compile(job.constraint) if job.constraint else None

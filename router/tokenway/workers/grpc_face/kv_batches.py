@@ -14,7 +14,9 @@ def write_batch(batch: Batch, first_event_id: int) -> pb.KvEventBatch:
     for event_id, event in enumerate(batch.events, first_event_id):
         entry = message.events.add(event_id=event_id)
         match event:
-            case Stored(parent_key, keys, tokens):
+            case Stored(parent_key, keys, tokens, lora):
+                if lora:
+                    entry.stored.lora_name = lora
                 if parent_key is not None:
                     entry.stored.parent_block_hash = parent_key
                 size = len(tokens) // len(keys)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from tokenway.backends.sglang_grpc.loras import launch_id
 from tokenway.workers import description
 from tokenway.workers.grpc_face.extension import announce
 from tokenway.workers.load import Load
@@ -43,6 +44,15 @@ def server_info(worker: Worker) -> pb.GetServerInfoResponse:
     info.server_args.update(description.server_args(worker))
     info.scheduler_info.update(description.scheduler_info(worker))
     return info
+
+
+def loras(worker: Worker) -> pb.ListLoadedLoRAAdaptersResponse:
+    return pb.ListLoadedLoRAAdaptersResponse(
+        loaded_adapters=[
+            pb.LoadedLoRAAdapter(lora_id=launch_id(name, path), lora_name=name, lora_path=path)
+            for name, path in worker.engine.card.loras.items()
+        ]
+    )
 
 
 def loads(readings: list[Load]) -> pb.GetLoadsResponse:

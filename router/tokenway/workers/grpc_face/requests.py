@@ -1,20 +1,26 @@
-"""Reads a GenerateRequest."""
+"""Reads a GenerateRequest, or an EmbedRequest."""
+
+from dataclasses import replace
 
 from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
+from tokenway.backends.sglang_grpc.loras import launch_id
 from tokenway.protos.worker_extension_pb2 import Options
 from tokenway.workers.errors import RefusalError
 from tokenway.workers.grpc_face.extension import read_extras_wanted, read_options
 from tokenway.workers.job import (
     Bootstrap,
+    CacheNamespace,
     Constraint,
     ConstraintKind,
+    ExtrasWanted,
     Job,
     LogprobsWanted,
     Sampling,
     Stopping,
 )
+from tokenway.workers.model_card import ModelCard
 from tokenway.workers.settings import WorkerSettings
 
 _CONSTRAINT_KINDS: dict[str, ConstraintKind] = {
@@ -25,7 +31,7 @@ _CONSTRAINT_KINDS: dict[str, ConstraintKind] = {
 }
 
 
-def read_job(request: pb.GenerateRequest, settings: WorkerSettings) -> Job:
+def read_job(request: pb.GenerateRequest, settings: WorkerSettings, card: ModelCard) -> Job:
     _refuse_unsupported(request)
     params = request.sampling_params
     pair = request.disaggregated_params
@@ -55,7 +61,25 @@ def read_job(request: pb.GenerateRequest, settings: WorkerSettings) -> Job:
         else None,
         dp_rank=request.data_parallel_rank if request.HasField("data_parallel_rank") else None,
         require_reasoning=request.require_reasoning,
+        namespace=CacheNamespace(_lora_name(request.lora_id, card) if request.lora_id else None),
     )
+
+
+def read_embed_job(request: pb.EmbedRequest, settings: WorkerSettings, card: ModelCard) -> Job:
+    reading = pb.GenerateRequest(
+        request_id=request.request_id,
+        tokenized=request.tokenized,
+        sampling_params=pb.SamplingParams(max_new_tokens=0),
+    )
+    last_state = ExtrasWanted({"hidden_states": len(request.tokenized.input_ids) - 1}, None, False)
+    return replace(read_job(reading, settings, card), extras=last_state)
+
+
+def _lora_name(lora_id: str, card: ModelCard) -> str:
+    for name, path in card.loras.items():
+        if launch_id(name, path) == lora_id:
+            return name
+    raise RefusalError("lora_id", f"no adapter of this worker has the id {lora_id!r}")
 
 
 def _refuse_unsupported(request: pb.GenerateRequest) -> None:
@@ -63,7 +87,6 @@ def _refuse_unsupported(request: pb.GenerateRequest) -> None:
     unsupported = {
         "n": params.n > 1,
         "return_hidden_states": request.return_hidden_states,
-        "lora_id": request.lora_id,
         "mm_inputs": request.mm_inputs.ByteSize(),
         "input_embeds": request.input_embeds,
         "custom_logit_processor": request.custom_logit_processor,

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
 import grpc
@@ -13,10 +14,11 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as pb_grpc
 
 from tokenway.workers.call_log import CallLog
+from tokenway.workers.embedding import embedding_of
 from tokenway.workers.errors import RequestError, SimulatedCrash, SimulatedTruncation
 from tokenway.workers.grpc_face import reports
 from tokenway.workers.grpc_face.kv_batches import write_batch
-from tokenway.workers.grpc_face.requests import read_job
+from tokenway.workers.grpc_face.requests import read_embed_job, read_job
 from tokenway.workers.grpc_face.responses import responses
 from tokenway.workers.grpc_face.tokenizer_archive import archive_chunks
 from tokenway.workers.health import Health
@@ -41,6 +43,20 @@ class _StandardHealth(health.aio.HealthServicer):
         return health_pb2.HealthCheckResponse(status="NOT_SERVING")
 
 
+@asynccontextmanager
+async def _ending_with_status(request_id: str, context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        logger.info("request %s ended with %s: %s", request_id, error.code.name, error)
+        await context.abort(error.code, str(error))
+    except SimulatedTruncation:
+        logger.info("request %s is cut short on purpose", request_id)
+    except SimulatedCrash:
+        logger.warning("exiting on purpose during request %s", request_id)
+        os._exit(1)
+
+
 class Servicer(pb_grpc.SglangSchedulerServicer):
     def __init__(self, worker: Worker, calls: CallLog) -> None:
         self._calls = calls
@@ -58,19 +74,31 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         self._calls.requests.append(request)
         self._calls.headers.append(dict(context.invocation_metadata() or ()))
         logger.debug("request %s", request.request_id)
-        settings = self._worker.settings
-        try:
-            with self._worker.generate(read_job(request, settings)) as generation:
+        settings, card = self._worker.settings, self._worker.engine.card
+        async with _ending_with_status(request.request_id, context):
+            with self._worker.generate(read_job(request, settings, card)) as generation:
                 async for response in responses(generation, settings, stream=request.stream):
                     await context.write(response)
-        except RequestError as error:
-            logger.info("request %s ended with %s: %s", request.request_id, error.code.name, error)
-            await context.abort(error.code, str(error))
-        except SimulatedTruncation:
-            logger.info("request %s is cut short on purpose", request.request_id)
-        except SimulatedCrash:
-            logger.warning("exiting on purpose during request %s", request.request_id)
-            os._exit(1)
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        settings, card = self._worker.settings, self._worker.engine.card
+        if card.is_generation:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "embeddings need --is-embedding")
+        response = pb.EmbedResponse()
+        async with _ending_with_status(request.request_id, context):
+            with self._worker.generate(read_embed_job(request, settings, card)) as generation:
+                await generation.outcome()
+                response.embedding.extend(embedding_of(generation.collect_extras()).tolist())
+                response.embedding_dim = len(response.embedding)
+                response.prompt_tokens = len(generation.job.prompt)
+        return response
+
+    async def ListLoadedLoRAAdapters(
+        self, request: object, context: Context
+    ) -> pb.ListLoadedLoRAAdaptersResponse:
+        if self._worker.settings.stock_protocol:
+            await self._unimplemented(request, context)
+        return reports.loras(self._worker)
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         self._calls.aborts.append(request.request_id)
@@ -129,5 +157,4 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         """The inherited methods give the same status, but log a traceback for each call."""
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this worker does not have this call")
 
-    Embed = StartProfile = StopProfile = _unimplemented
-    LoadLoRAAdapter = UnloadLoRAAdapter = ListLoadedLoRAAdapters = _unimplemented
+    StartProfile = StopProfile = LoadLoRAAdapter = UnloadLoRAAdapter = _unimplemented

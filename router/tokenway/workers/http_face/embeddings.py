@@ -1,11 +1,10 @@
-"""`/v1/embeddings`: the prompt's last hidden state, scaled to length 1."""
+"""`/v1/embeddings`."""
 
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from msgspec import Meta, Struct
 
-from tokenway.workers.errors import RefusalError
+from tokenway.workers.embedding import embedding_of
 from tokenway.workers.http_face.bodies import GenerateBody, SamplingParams
 from tokenway.workers.http_face.completions import Prompts, prompt_field
 from tokenway.workers.http_face.samples import Sample, Step
@@ -15,6 +14,7 @@ class EmbeddingRequest(Struct):
     input: Prompts
     model: str = "default"
     rid: str | list[str] | None = None
+    lora_path: str | list[str | None] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -22,6 +22,7 @@ class EmbeddingRequest(Struct):
         return GenerateBody(
             **prompt_field("input", self.input),
             rid=self.rid,
+            lora_path=self.lora_path,
             return_hidden_states="last",
             sampling_params=SamplingParams(max_new_tokens=0),
         )
@@ -36,11 +37,5 @@ class EmbeddingRequest(Struct):
         return {"data": data, "model": self.model, "object": "list", "usage": usage}
 
     def _vector(self, sample: Sample) -> Any:
-        rows = sample.extras.rows.get("hidden_states")
-        if rows is None or not len(rows.values):
-            raise RefusalError("input", "the request ended before the model had read it")
-        if (self.dimensions or 0) > (size := rows.values.shape[1]):
-            raise RefusalError("dimensions", f"the model has {size}")
-        vector = rows.values[-1, : self.dimensions]
-        vector = vector / (np.linalg.norm(vector) or 1)
+        vector = embedding_of(sample.extras, self.dimensions)
         return vector.tobytes() if self.encoding_format == "base64" else vector.tolist()

@@ -74,7 +74,7 @@ class OpenAiShape(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: OpenAiBody) -> None:
-        self._model = body.model
+        self.model = body.model
         self._options = body.stream_options or StreamOptions()
         self._created = int(time.time())
 
@@ -128,7 +128,7 @@ class OpenAiShape(ABC):
     def _envelope(
         self, kind: str, sample: Sample, choices: list[Any], **rest: Any
     ) -> dict[str, Any]:
-        head = {"id": sample.job.id, "object": kind, "created": self._created, "model": self._model}
+        head = {"id": sample.job.id, "object": kind, "created": self._created, "model": self.model}
         return head | {"choices": choices} | rest
 
 

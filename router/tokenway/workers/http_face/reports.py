@@ -85,7 +85,11 @@ class Reports(Collector):
             "parent": None,
             "max_model_len": self._worker.engine.card.context_length,
         }
-        return json_response({"object": "list", "data": [card]})
+        loras = [
+            card | {"id": lora, "root": path, "parent": name, "max_model_len": None}
+            for lora, path in self._worker.engine.card.loras.items()
+        ]
+        return json_response({"object": "list", "data": [card, *loras]})
 
     async def _loads(self, request: web.Request) -> web.Response:
         rank = request.query.get("dp_rank")

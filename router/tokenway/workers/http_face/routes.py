@@ -3,6 +3,7 @@
 from aiohttp import web
 from msgspec import Struct
 
+from tokenway.workers import description
 from tokenway.workers.call_log import CallLog
 from tokenway.workers.errors import RefusalError
 from tokenway.workers.http_face.bodies import GenerateBody, read_body
@@ -55,15 +56,24 @@ class Routes:
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body, shape = read_chat(await self._read(request), self._prompter)
+        self._read_lora(shape.model, body)
         return await self._replier.reply(request, _pinned(body, request), shape)
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         body, shape = read_completion(await self._read(request))
+        self._read_lora(shape.model, body)
         return await self._replier.reply(request, _pinned(body, request), shape)
 
     async def _embeddings(self, request: web.Request) -> web.StreamResponse:
         embedding = read_body(await self._read(request), EmbeddingRequest)
-        return await self._replier.whole(request, embedding.to_generate(), embedding)
+        body = embedding.to_generate()
+        self._read_lora(embedding.model, body)
+        return await self._replier.whole(request, body, embedding)
+
+    def _read_lora(self, model: str, body: GenerateBody) -> None:
+        """`base:adapter` outranks `lora_path`. Any other name means the base model."""
+        served = description.names(self._worker)["served_model_name"]
+        body.lora_path = model.removeprefix(served).partition(":")[2] or body.lora_path
 
     async def _abort(self, request: web.Request) -> web.Response:
         abort = read_body(await request.read(), _Abort)

@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
 from grpc import StatusCode
 
+from tokenway.backends.sglang_grpc.loras import name_and_path
 from tokenway.hub import locate
 from tokenway.workers.errors import RequestError, StartupError
 from tokenway.workers.generation import Generation
@@ -31,7 +33,11 @@ class Simulator:
         if settings.experts_per_token > settings.num_experts:
             raise StartupError("--experts-per-token is above --num-experts")
         self.settings = settings
-        self.card = _model_card(worker, settings.vocab_size)
+        self.card = replace(
+            _model_card(worker, settings.vocab_size),
+            is_generation=not settings.is_embedding,
+            loras=dict(map(name_and_path, settings.lora_paths)),
+        )
         self.language = Language(self.card, settings.mean_reply_tokens)
         self.store = OutputStore(settings.output_store_dir) if settings.output_store_dir else None
         self.abilities = _ABILITIES if self.store else _ABILITIES - {"output_store"}
@@ -43,6 +49,8 @@ class Simulator:
             "page_size": settings.page_size,
             "max_total_tokens": settings.max_total_tokens,
             "load_balance_method": settings.load_balance_method,
+            "enable_lora": bool(settings.lora_paths) or None,
+            "lora_paths": settings.lora_paths or None,
         }
         self._ranks = Ranks(settings, self.kv_events)
         self._role = worker.disaggregation_mode

@@ -24,7 +24,7 @@ class PrefixCache:
     def cached_tokens(self, hashes: Hashes, salt: int) -> int:
         return self._hits(self._keys(hashes, salt)) * self._block_size
 
-    def add(self, tokens: list[int], hashes: Hashes, salt: int) -> None:
+    def add(self, tokens: list[int], hashes: Hashes, salt: int, lora: str | None = None) -> None:
         keys, size = self._keys(hashes, salt), self._block_size
         hits = self._hits(keys)
         # Last block first, so that a sequence is evicted from its end, as from a radix tree.
@@ -35,7 +35,7 @@ class PrefixCache:
         evicted = [self._blocks.popitem(last=False)[0] for _ in range(excess)]
         if self._publish and hits < len(keys):
             parent = keys[hits - 1] if hits else None
-            stored = Stored(parent, keys[hits:], tokens[hits * size : len(keys) * size])
+            stored = Stored(parent, keys[hits:], tokens[hits * size : len(keys) * size], lora)
             self._publish([stored, Removed(evicted)] if evicted else [stored])
 
     def clear(self) -> None:

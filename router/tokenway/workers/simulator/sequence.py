@@ -37,7 +37,8 @@ class SimulatedSequence:
         self._batch = batch
         self._script = script
         self._fault = fault
-        self._prompt_hashes = prefix_hashes(self._job.prompt)
+        self._lora = lora = self._job.namespace.lora_path
+        self._prompt_hashes = prefix_hashes(self._job.prompt, fingerprint(lora) if lora else 0)
         self._prompt_state = self._state = int(self._prompt_hashes[-1])
         self._score_from = self._job.logprobs.prompt_start if self._job.logprobs else None
         self._cached_tokens = 0
@@ -52,7 +53,7 @@ class SimulatedSequence:
 
     async def prefill(self) -> Prefilled:
         await self._rank.prefill_queue.run(self._start_prefill)
-        self._rank.cache.add(self._job.prompt, self._prompt_hashes, self._cache_salt)
+        self._rank.cache.add(self._job.prompt, self._prompt_hashes, self._cache_salt, self._lora)
         prefilled = Prefilled(self._next_tokens(1), self._cached_tokens)
         if self._job.logprobs and (start := self._score_from) is not None:
             prefilled.scored_prompt = self._scorer.score_prompt(
@@ -92,7 +93,8 @@ class SimulatedSequence:
 
     def release(self) -> None:
         if fed_back := self._generation.output.ids[:-1]:
-            self._rank.cache.add(self._job.prompt + fed_back, self._hashes_read(), self._cache_salt)
+            tokens = self._job.prompt + fed_back
+            self._rank.cache.add(tokens, self._hashes_read(), self._cache_salt, self._lora)
 
     def _hashes_read(self) -> Hashes:
         """The last output token was never fed back in, so it has no KV entry and no row."""

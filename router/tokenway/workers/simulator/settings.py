@@ -29,6 +29,8 @@ class SimulatorSettings:
     output_store_dir: str | Path | None = None
     dp_size: int = 1
     load_balance_method: Literal["round_robin", "follow_bootstrap_room"] = "round_robin"
+    is_embedding: bool = False
+    lora_paths: list[str] = field(default_factory=list)
     kv_events: bool = False
     faults: list[Fault] = field(default_factory=list)
 
