@@ -19,6 +19,7 @@ from tokenway_pipeline.errors import WorkerError
 # Each is imported when its turn comes, and is made from a channel of its kind.
 GRPC_PROTOCOLS = {
     "sglang-grpc": "tokenway.backends.sglang_grpc.adapter:SglangGrpcAdapter",
+    "sglang-api-v1": "tokenway.backends.sglang_api.adapter:SglangApiAdapter",
 }
 HTTP_PROTOCOLS = {
     "sglang-http": "tokenway.backends.sglang_http.adapter:SglangHttpAdapter",

@@ -1,0 +1,95 @@
+"""A worker that speaks `sglang.api.v1`."""
+
+from dataclasses import replace
+from typing import Any
+
+from tokenway.backends import sglang_settings as settings
+from tokenway.backends.adapter import Description
+from tokenway.backends.grpc_channel import GrpcChannel
+from tokenway.backends.sglang_api.call import SERVICE, GenerateCall
+from tokenway.backends.sglang_api.requests import encode_request
+from tokenway.protos import sglang_api_pb2 as pb
+from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
+from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.features import Feature
+from tokenway_pipeline.fleet import Profile
+
+# The server does not say which grammar backend it has, so this is its default.
+_TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS, Feature.XGRAMMAR})
+# The server's longest prompt is this much shorter than its context.
+_PROMPT_MARGIN = 7
+
+
+class SglangApiAdapter:
+    """Each data-parallel rank has a port of its own, and so is a worker of its own."""
+
+    def __init__(self, channel: GrpcChannel) -> None:
+        self._channel = channel
+        self._is_cumulative = True
+        self._context_length: int | None = None
+
+    async def is_spoken(self) -> bool:
+        return await self._channel.implements(SERVICE + "GetModelInfo")
+
+    def generate(self, request: EngineRequest, listener: EngineListener) -> EngineCall:
+        return GenerateCall(
+            request,
+            encode_request(request, self._context_length),
+            listener,
+            self._channel.streams,
+            self._send_abort,
+            is_cumulative=self._is_cumulative,
+        )
+
+    async def describe(self, known: Description | None) -> Description:
+        info = await self._channel.call(SERVICE + "GetModelInfo", pb.Empty(), pb.ModelInfo)
+        version = info.weight_version or "default"
+        if known is not None:  # The server's settings take a trip to its scheduler.
+            return replace(known, profile=replace(known.profile, weight_version=version))
+        server = await self._channel.call(SERVICE + "GetServerInfo", pb.Empty(), pb.ServerInfo)
+        self._is_cumulative = not server.incremental_streaming_output
+        sizes = (server.max_context_length, server.max_total_num_tokens)
+        size = min(filter(None, sizes), default=0)
+        self._context_length = settings.positive(size - server.num_reserved_tokens)
+        features = frozenset() if server.skip_tokenizer_init else _TOKENIZER_FEATURES
+        return Description(
+            model_name=info.served_model_name or info.model_path,
+            model_path=info.model_path,
+            tokenizer_path=info.tokenizer_path or info.model_path,
+            is_generation=True,  # The server starts with no other kind of model.
+            vocab_size=None,
+            sampling_defaults=settings.sampling_defaults(info.preferred_sampling_params),
+            role=settings.role({"disaggregation_mode": server.disaggregation_mode}),
+            profile=Profile(
+                features=features | {Feature.SEED},
+                weight_version=version,
+                context_length=self._context_length,
+                max_prompt_length=settings.positive(size - _PROMPT_MARGIN),
+                bootstrap_port=server.deployment_info.disaggregation_bootstrap_port or None,
+                cache_tokens=server.max_total_num_tokens or None,
+            ),
+        )
+
+    async def check_health(self, timeout: float) -> None:
+        answer = await self._channel.call(SERVICE + "HealthCheck", pb.Empty(), pb.Health, timeout)
+        if not answer.healthy:
+            raise WorkerError(503, "the worker says that it is unhealthy")
+
+    async def flush_cache(self) -> None:
+        raise _only_over_http("/flush_cache")
+
+    async def loads(self) -> list[dict[str, Any]]:
+        raise _only_over_http("/v1/loads")
+
+    async def metrics(self) -> str:
+        raise _only_over_http("/metrics")
+
+    async def abort_all(self) -> None:
+        """Each request has been aborted by its own id."""
+
+    def _send_abort(self, request_id: str) -> None:
+        self._channel.send(SERVICE + "Abort", pb.AbortRequest(rid=request_id))
+
+
+def _only_over_http(path: str) -> WorkerError:
+    return WorkerError(501, f"sglang.api.v1 has no such call; use {path} on the worker's HTTP port")

@@ -1,0 +1,120 @@
+"""One running Generate call."""
+
+from collections.abc import Callable, Iterable
+
+from google.protobuf.message import DecodeError
+
+from tokenway.backends.grpc_call import GrpcCall
+from tokenway.backends.transports.interface import Transport
+from tokenway.protos import sglang_api_pb2 as pb
+from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
+from tokenway_pipeline.errors import WorkerError
+
+SERVICE = "/sglang.api.v1.SglangService/"
+_GENERATE = SERVICE + "Generate"
+# The server reports an abort as this failure, whoever asked for it.
+_ABORTED = 499
+_parse = pb.Item.FromString
+
+
+class GenerateCall(GrpcCall):
+    __slots__ = ("_is_cumulative", "_owes_prompt", "_received", "_wants_logprobs")
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        encoded: bytes,
+        listener: EngineListener,
+        transport: Transport,
+        send_abort: Callable[[str], None],
+        *,
+        is_cumulative: bool,
+    ) -> None:
+        super().__init__(request.id, listener, send_abort)
+        logprobs = request.logprobs
+        self._wants_logprobs = logprobs is not None
+        self._owes_prompt = logprobs is not None and logprobs.prompt_start is not None
+        self._is_cumulative = is_cumulative
+        self._received = 0
+        self._stream = transport.open(_GENERATE, encoded, self, request.trace)
+
+    def on_message(self, message: bytes) -> None:
+        if not self._open:
+            return
+        try:
+            item = _parse(message)
+        except DecodeError:
+            self._reject_message()
+            return
+        if item.HasField("error"):
+            self._open = False
+            self._report(_read_failure(item.error.error.code, item.error.error.message))
+            return
+        frame = item.frame
+        meta = frame.meta_info
+        is_last = meta.HasField("finish_reason")
+        # Before the listener hears of it, so that nothing aborts a request that has ended.
+        self._open = not is_last
+        if not self._received or self._owes_prompt:
+            self._report_prompt(meta)
+        start = self._received if self._is_cumulative else 0
+        ids = frame.output_ids.ids[start:]
+        self._received += len(ids)
+        logprobs = _read_output(meta, start, len(ids)) if self._wants_logprobs else None
+        self._listener.on_tokens(ids, logprobs)
+        if is_last:
+            self._listener.on_prompt(meta.cached_tokens, None, meta.weight_version)
+            self._report(_read_finish(meta))
+
+    def _report_prompt(self, meta: pb.Meta) -> None:
+        logprobs = None
+        if self._owes_prompt and (entries := meta.input_token_logprobs.entries):
+            self._owes_prompt = False
+            logprobs = _read_logprobs(entries, meta.input_top_logprobs, ())
+        self._listener.on_prompt(meta.cached_tokens, logprobs, meta.weight_version)
+
+    def _report(self, end: Finish | WorkerError) -> None:
+        if isinstance(end, Finish):
+            self._listener.on_finish(end)
+        else:
+            self._listener.on_error(end)
+
+
+def _read_output(meta: pb.Meta, start: int, count: int) -> Logprobs:
+    # A request that only scores its prompt gets a top row for the token that it did not take.
+    top = meta.output_top_logprobs[start : start + count]
+    entries = meta.output_token_logprobs.entries[start:]
+    return _read_logprobs(entries, top, meta.output_token_ids_logprobs[start:])
+
+
+def _read_logprobs(
+    entries: Iterable[pb.Logprob], top: Iterable[pb.Row], selected: Iterable[pb.Row]
+) -> Logprobs:
+    values = [entry.logprob if entry.HasField("logprob") else None for entry in entries]
+    return Logprobs(values, [entry.token_id for entry in entries], _rows(top), _rows(selected))
+
+
+def _rows(rows: Iterable[pb.Row]) -> list[Row]:
+    return [
+        ([entry.logprob for entry in entries], [entry.token_id for entry in entries])
+        for entries in (row.row.entries for row in rows)
+    ]
+
+
+def _read_finish(meta: pb.Meta) -> Finish | WorkerError:
+    finish, count = meta.finish_reason, meta.completion_tokens
+    match finish.WhichOneof("kind"):
+        case "stop":
+            matched = finish.stop.matched
+            return Finish("stop", matched.token if matched.HasField("token") else None, count)
+        case "length":
+            return Finish("length", None, count)
+        case "abort":
+            return _read_failure(finish.abort.status_code or _ABORTED, finish.abort.message)
+    return WorkerError(502, f"the worker ended the request with {finish.unknown[:200]!r}")
+
+
+def _read_failure(status: int, message: str) -> Finish | WorkerError:
+    if status == _ABORTED:
+        return Finish("abort")
+    return WorkerError(status if 400 <= status <= 599 else 502, message or "the worker failed")
