@@ -46,6 +46,12 @@ def role(server_args: Mapping[str, Any]) -> Role:
     return Role(mode) if mode in ("prefill", "decode") else Role.REGULAR
 
 
+def takes_loras(server_args: Mapping[str, Any]) -> bool:
+    """--lora-paths turns LoRA on, unless it was turned off in so many words."""
+    enabled = server_args.get("enable_lora")
+    return bool(server_args.get("lora_paths") if enabled is None else enabled)
+
+
 def grammar_features(server_args: Mapping[str, Any]) -> set[Feature]:
     backend = server_args.get("grammar_backend") or "xgrammar"
     defers = server_args.get("constrained_decoding_start") == "after_reasoning"

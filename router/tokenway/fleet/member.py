@@ -53,6 +53,7 @@ class Member:
             self.forget_prefixes()
         port = self.given_bootstrap_port or profile.bootstrap_port
         profile = replace(profile, bootstrap_port=port if worker.role is Role.PREFILL else None)
+        profile = replace(profile, embeds=not description.is_generation)
         if worker.role is not Role.REGULAR:
             profile = replace(profile, features=profile.features - SINGLE_WORKER_FEATURES)
         ranks = profile.dp_size if dp_aware else 1

@@ -1,4 +1,4 @@
-"""Writes a GenerateRequest."""
+"""Writes a GenerateRequest, or an EmbedRequest."""
 
 from functools import lru_cache
 from operator import attrgetter
@@ -32,6 +32,8 @@ def encode_request(request: EngineRequest) -> bytes:
         _common_settings(_numbers_of(sampling), request.stream_interval, sampling.require_reasoning)
     )
     message.request_id = request.id
+    if request.lora:
+        message.lora_id = request.lora
     if request.dp_rank is not None:
         message.data_parallel_rank = request.dp_rank
     if sampling.stop_token_ids or sampling.logit_bias or request.stop_strings:
@@ -54,6 +56,16 @@ def encode_request(request: EngineRequest) -> bytes:
         message.disaggregated_params.bootstrap_port = bootstrap.port
         message.disaggregated_params.bootstrap_room = bootstrap.room
     return serialize_with_prompt(message, request.prompt_ids) + encode_options(request)
+
+
+def encode_embed_request(request: EngineRequest) -> bytes:
+    message = pb.EmbedRequest(
+        request_id=request.id,
+        # The servicer hands an empty list to the model as it is, and BERT fails on that.
+        token_type_ids=[0] * len(request.prompt_ids),
+        data_parallel_rank=request.dp_rank,
+    )
+    return serialize_with_prompt(message, request.prompt_ids)
 
 
 @lru_cache(maxsize=256)

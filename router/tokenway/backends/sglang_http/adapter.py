@@ -7,6 +7,7 @@ from typing import Any
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
 from tokenway.backends.http_channel import HttpChannel
+from tokenway.backends.model_list import listed_loras
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.engine_http import RelayListener, RelayRequest
 from tokenway_pipeline.errors import WorkerError
@@ -36,7 +37,9 @@ class SglangHttpAdapter:
         version = info.get("weight_version")
         version = None if version is None else str(version)
         if known is not None:  # The server's settings take a trip to its scheduler.
-            return replace(known, profile=replace(known.profile, weight_version=version))
+            loras = None if known.profile.loras is None else await self._loras()
+            profile = replace(known.profile, weight_version=version, loras=loras)
+            return replace(known, profile=profile)
         args = await self._channel.first_answer("/server_info", "/get_server_info") | info
         path = str(args.get("model_path") or "")
         max_prompt = settings.positive(args.get("max_req_input_len"))
@@ -58,6 +61,7 @@ class SglangHttpAdapter:
                 dp_size=settings.positive(args.get("dp_size")) or 1,
                 cache_tokens=settings.cache_tokens(args),
                 prefill_batch=settings.positive(args.get("chunked_prefill_size")),
+                loras=await self._loras() if settings.takes_loras(args) else None,
             ),
         )
 
@@ -83,6 +87,9 @@ class SglangHttpAdapter:
 
         if engine_ids:
             self._channel.unawaited.start(abort_each())
+
+    async def _loras(self) -> dict[str, str]:
+        return listed_loras(await self._channel.first_answer("/v1/models"))
 
     async def _listed_model(self) -> str:
         match await self._channel.first_answer("/v1/models"):
