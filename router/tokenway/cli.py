@@ -7,21 +7,51 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError, add_flags, read_flags
+from tokenway.configuring.commands import router_parser, worker_parser
+from tokenway.configuring.parser import SettingsParser
+from tokenway.options import ConfigError, read_flags
 from tokenway.replay import cli as replay_cli
 from tokenway.workers import cli as worker_cli
 
+# These read the environment and a file too, so each has a parser of its own.
+_SERVERS = {
+    "up": "Serve a model: workers and the router. By default, a small one on the CPU.",
+    "serve": "Run the router.",
+    "worker": "Run one worker: the embedded model, the simulator or SGLang.",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        status: int = args.run(args)
+        if command in _SERVERS:
+            parser = _server_parser(command)
+            args = parser.read(arguments)
+            with parser.naming_origins():
+                return int(args.run(args))
+        args = _parser().parse_args(argv)
+        return int(args.run(args))
     except ConfigError as error:
-        print(f"tokenway {args.command}: {error}", file=sys.stderr)
+        print(f"tokenway {command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return status
+
+
+def _server_parser(command: str) -> SettingsParser:
+    make_parser = worker_parser if command == "worker" else router_parser
+    parser = make_parser(f"tokenway {command}", _SERVERS[command])
+    parser.set_defaults(run={"up": _up, "serve": _serve, "worker": worker_cli.run}[command])
+    if command == "up":
+        parser.add_argument("--pair", action="store_true", help="run a prefill/decode pair")
+        parser.add_argument(
+            "--engine",
+            choices=("embedded", "sglang"),
+            default="embedded",
+            help="what the workers run (default: embedded)",
+        )
+        worker_cli.add_engine_flags(parser)
+    return parser
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,28 +62,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        # An abbreviation could take another router's flag for one of ours.
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    up = command("up", "Serve a model: workers and the router. By default, a small one on the CPU.")
-    up.add_argument("--pair", action="store_true", help="run a prefill/decode pair")
-    up.add_argument(
-        "--engine",
-        choices=("embedded", "sglang"),
-        default="embedded",
-        help="what the workers run (default: embedded)",
-    )
-    worker_cli.add_engine_flags(up)
-    add_flags(up, RouterConfig)
-    up.set_defaults(run=_up)
-
-    serve = command("serve", "Run the router.")
-    add_flags(serve, RouterConfig)
-    serve.set_defaults(run=_serve)
-
-    worker = command("worker", "Run one worker: the embedded model, the simulator or SGLang.")
-    worker_cli.add_arguments(worker)
-    worker.set_defaults(run=worker_cli.run)
+    for name, summary in _SERVERS.items():
+        command(name, summary)
 
     replay = command("replay", "Replay a trace, to compare policies or to measure a router.")
     replay_cli.add_arguments(replay)

@@ -2,7 +2,8 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
+from difflib import get_close_matches
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -22,8 +23,8 @@ def option(
     **parsing: Any,
 ) -> T:
     """A field with a flag. `parsing` goes to argparse, over what the default's type implies."""
-    metadata = {"group": group, "help": help, "flag": flag, "parsing": parsing}
-    if isinstance(default, list):
+    metadata = {"group": group, "help": help, "flag": flag, "secret": secret, "parsing": parsing}
+    if isinstance(default, list | dict):
         return cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
     # Trainers log their router's settings.
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
@@ -44,16 +45,31 @@ def add_flags(
         title, default = field.metadata["group"], _default(field)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        shown = "" if default in (None, []) or default is False else f" (default: {default})"
+        shown = "" if default in (None, [], {}) or default is False else f" (default: {default})"
         # The field's own name works too, for programs that turn the dataclass into a command line.
         names = dict.fromkeys([field.metadata["flag"] or field.name, field.name])
-        groups[title].add_argument(
+        action = groups[title].add_argument(
             *("--" + (prefix + name).replace("_", "-") for name in names),
             dest=prefix + field.name,
             default=default,
             help=field.metadata["help"] + shown,
             **(_implied_parsing(default) | field.metadata["parsing"]),
         )
+        action.secret = field.metadata["secret"]
+
+
+def is_secret(action: argparse.Action) -> bool:
+    return getattr(action, "secret", action.dest == "api_key")
+
+
+def did_you_mean(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    """The end of a message about a wrong name. Empty if no right one is near."""
+    word, known = word.lower(), list(known)
+    longer = [name for name in known if len(word) > 3 and word in name]
+    for names, cutoff in (known, 0.85), (longer, 0), (known, 0.65):
+        if nearest := get_close_matches(word, names, 1, cutoff):
+            return f"; did you mean {spell(nearest[0])}?"
+    return ""
 
 
 def read_flags(args: object, settings: type[T], *, prefix: str = "") -> T:
@@ -67,7 +83,11 @@ def bounded(kind: Callable[[str], float], low: float, high: float = 2**63) -> Ca
     """An argparse type for a number in a range."""
 
     def number(text: str) -> float:
-        value = kind(text)
+        try:
+            value = _read_number(text, kind)
+        except ValueError:
+            expected = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {text[:40]!r}") from None
         if not low <= value <= high:
             bounds = f"at least {low}" if high == 2**63 else f"from {low} to {high}"
             raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
@@ -79,6 +99,16 @@ def bounded(kind: Callable[[str], float], low: float, high: float = 2**63) -> Ca
 PORT = bounded(int, 0, 65535)
 COUNT = bounded(int, 1)
 INTERVAL = bounded(float, 0.001)
+
+
+def _read_number(text: str, kind: Callable[[str], float]) -> float:
+    try:
+        return kind(text)
+    except ValueError:
+        # Templates and JSON writers spell whole numbers as 1e+06 and 8.0.
+        if float(text).is_integer():
+            return int(float(text))
+        raise
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
+from tokenway.options import ConfigError, did_you_mean
 from tokenway_pipeline.clock import Clock, WallClock
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.selection import NamedPolicy, Selector
@@ -54,8 +54,9 @@ def _load(flag: str, name: str, config: RouterConfig) -> NamedPolicy:
         return NamedPolicy(name, _POLICIES[name](config))
     installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
     if name not in installed and ":" not in name:
-        known = ", ".join([*_POLICIES, *installed])
-        raise ConfigError(f"{flag}: {name!r} is neither module:name nor one of {known}")
+        known = [*_POLICIES, *installed]
+        wrong = f"{flag}: {name!r} is neither module:name nor one of {', '.join(known)}"
+        raise ConfigError(wrong + did_you_mean(name, known))
     try:
         policy = resolve_name(installed.get(name, name))()
     except Exception as error:  # The user's code can raise anything.

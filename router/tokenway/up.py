@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 import uvloop
 
 from tokenway.config import RouterConfig
+from tokenway.configuring.environment import ROUTER_PREFIX
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
 from tokenway.server import Router, open_router, serve_until_signalled, set_up_process, stop_signals
@@ -86,9 +88,11 @@ async def _run(config: RouterConfig, workers: list[list[str]]) -> int:
 @asynccontextmanager
 async def _worker(flags: list[str]) -> AsyncIterator[asyncio.subprocess.Process]:
     command = [sys.executable, "-c", _WORKER_MAIN, "worker", *flags]
+    # A worker's own variables could move it away from where the router looks for it.
+    env = {name: text for name, text in os.environ.items() if not name.startswith(ROUTER_PREFIX)}
     # Its own session keeps Ctrl-C from it, so that it outlives the router's last request.
     child = await asyncio.create_subprocess_exec(
-        *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
+        *command, stdin=asyncio.subprocess.PIPE, env=env, start_new_session=True
     )
     try:
         yield child

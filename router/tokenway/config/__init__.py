@@ -6,6 +6,7 @@ Each module declares the flags of one subject. `RouterConfig` has them all, as f
 from dataclasses import dataclass
 
 from tokenway.config.access import AccessFlags
+from tokenway.config.discovery import DiscoveryFlags
 from tokenway.config.health import HealthFlags
 from tokenway.config.limits import LimitFlags
 from tokenway.config.listening import ListeningFlags
@@ -28,6 +29,7 @@ class RouterConfig(
     RetryFlags,
     ModelFlags,
     RoutingFlags,
+    DiscoveryFlags,
     WorkerFlags,
     ListeningFlags,
 ):

@@ -12,7 +12,7 @@ from tokenway.backends.adapter import Adapter, TokenizerSource
 from tokenway.config import RouterConfig
 from tokenway.fleet.tokenizer_archive import unpack_tokenizer
 from tokenway.hub import ModelNotFoundError, locate
-from tokenway.options import ConfigError
+from tokenway.options import ConfigError, did_you_mean
 from tokenway_pipeline.chat_template import ChatTemplate
 from tokenway_pipeline.chat_template.discovery import Sources, find_sources, read_sources
 from tokenway_pipeline.formats import REASONING_FORMATS, TOOL_FORMATS, ModelFormats
@@ -108,5 +108,6 @@ def _known(flag: str, name: str | None, names: Collection[str]) -> str | None:
     if name not in names:
         raise ConfigError(
             f"{flag}: {name!r} is unknown; these are known: {', '.join(sorted(names))}"
+            + did_you_mean(name, names)
         )
     return name
