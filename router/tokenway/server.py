@@ -18,6 +18,7 @@ from tokenway.api.app import make_app
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.listening import Listener, listen
 from tokenway.config import DEFAULT_PROMETHEUS_PORT, RouterConfig
+from tokenway.discovery import discover_workers
 from tokenway.fleet.registry import Registry
 from tokenway.fleet.reports import follow_reports
 from tokenway.observability.exporting import open_tracing
@@ -119,6 +120,7 @@ async def open_router(config: RouterConfig) -> AsyncIterator[Router]:
     async with AsyncExitStack() as stack:
         registry = await stack.enter_async_context(Registry(config))
         await stack.enter_async_context(follow_reports(registry, selector, config))
+        await stack.enter_async_context(discover_workers(registry, config))
         pipeline = Pipeline(
             fleet=registry,
             selector=selector,
