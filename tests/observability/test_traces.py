@@ -88,7 +88,8 @@ async def test_a_trace_runs_from_client_to_workers(traced, collector, protocol, 
     assert "secret" not in str(collector.spans)
 
 
-async def test_each_attempt_has_its_stages(traced, collector):
+async def test_each_attempt_has_its_stages(traced, collector, monkeypatch):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "rollouts")
     async with traced(count=2, policy="round_robin", retry_initial_backoff_ms=1) as cluster:
         for worker in cluster.workers:
             worker.settings.faults = [Fault("fail", after_tokens=5, message="secret prompt")]
@@ -100,6 +101,7 @@ async def test_each_attempt_has_its_stages(traced, collector):
     for attempt in (failed, resumed):
         assert [span.name for span in collector.children(attempt.span_id)] == STAGES
     assert [event.name for event in request.events] == ["first token", "resume"]
+    assert collector.services == {"rollouts"}
     assert "secret" not in str(collector.spans)
 
 

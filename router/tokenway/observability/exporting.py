@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from threading import Thread
 
 from tokenway.config import RouterConfig
 from tokenway.observability.metrics import Metrics
@@ -14,8 +15,7 @@ from tokenway_pipeline.preparation.prepared import Route
 # Makes the observer of one request, from its route, id and headers.
 Tracing = Callable[[Route, str, Mapping[str, str]], RouteObserver]
 
-# Also the longest that a collector which is down can hold up the router's exit.
-_EXPORT_SECONDS = 3
+_LAST_EXPORT_SECONDS = 5
 _QUEUED_SPANS = 16384
 
 
@@ -37,9 +37,12 @@ async def open_tracing(config: RouterConfig, metrics: Metrics) -> AsyncIterator[
     # Not the global provider: a trainer that runs the router in its process has its own.
     resource = Resource.create({SERVICE_NAME: "tokenway"}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    exporter = OTLPSpanExporter(config.collector_url(), timeout=_EXPORT_SECONDS)
+    exporter = OTLPSpanExporter(config.collector_url())
     provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=_QUEUED_SPANS))
     try:
         yield partial(TracedRequest, provider.get_tracer("tokenway"), metrics)
     finally:
-        await asyncio.to_thread(provider.shutdown)
+        # A daemon, so that a collector which is down cannot hold up the router's exit.
+        flushing = Thread(target=provider.shutdown, daemon=True)
+        flushing.start()
+        await asyncio.to_thread(flushing.join, _LAST_EXPORT_SECONDS)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 
 from aiohttp.http import HttpProcessingError
@@ -54,6 +55,7 @@ def configure_logging(level: str, *, as_json: bool) -> None:
         logging.lastResort = handler
         logging.captureWarnings(True)
         logging.getLogger("py.warnings").handlers = [handler]
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its C core writes text of its own.
 
 
 def _without_request_bytes(record: logging.LogRecord) -> bool:
