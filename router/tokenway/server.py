@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import uvloop
 
 from tokenway.api.access import warn_if_exposed
-from tokenway.api.app import make_app
+from tokenway.api.app import HANDLERS, make_app
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.listening import Listener, listen
 from tokenway.config import DEFAULT_PROMETHEUS_PORT, RouterConfig
@@ -41,6 +41,7 @@ _FAREWELL_SECONDS = 2.0
 @dataclass(frozen=True, slots=True)
 class Router:
     listener: Listener
+    grpc_port: int | None
     metrics_url: str | None
     registry: Registry
     pipeline: Pipeline
@@ -142,8 +143,15 @@ async def open_router(config: RouterConfig) -> AsyncIterator[Router]:
         listener = await stack.enter_async_context(
             listen(app, config.host, config.port, "--port", tls)
         )
+        grpc_port = config.grpc_port
+        if grpc_port is not None:
+            from tokenway.api.grpc_door.server import listen_grpc
+
+            door = listen_grpc(config, app[HANDLERS], grpc_port)
+            grpc_port = await stack.enter_async_context(door)
+            logger.info("serving gRPC on port %d", grpc_port)
         logger.info("listening on %s", listener.url)
-        yield Router(listener, metrics_url, registry, pipeline, exchanges)
+        yield Router(listener, grpc_port, metrics_url, registry, pipeline, exchanges)
 
 
 async def _serve_metrics(
