@@ -11,8 +11,10 @@ def add_up_chat(events):
         for key, value in part.pop("delta").items():
             if key == "tool_calls":
                 _add_up_calls(choice["message"].setdefault(key, []), value)
+            elif value is None:
+                choice["message"].setdefault(key, None)
             else:
-                choice["message"][key] = choice["message"].get(key, "") + value
+                choice["message"][key] = (choice["message"].get(key) or "") + value
         if logprobs := part.pop("logprobs"):
             choice["logprobs"] = choice["logprobs"] or {"content": [], "refusal": None}
             choice["logprobs"]["content"] += logprobs["content"]

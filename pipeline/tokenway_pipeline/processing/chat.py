@@ -14,6 +14,8 @@ from tokenway_pipeline.processing.token_labels import token_labels
 
 # What OpenAI writes for a token that cannot occur, since JSON has no infinity.
 LOWEST_LOGPROB = -9999.0
+# SGLang's clients read this as an attribute, which OpenAI's library gives only to fields it got.
+_NO_REASONING: dict[str, Any] = {"reasoning_content": None}
 
 
 class _Candidate(msgspec.Struct, gc=False):
@@ -62,7 +64,7 @@ class ChatChoice(OpenAIChoice):
     def whole(self) -> dict[str, Any]:
         return {
             "index": self.sample.index,
-            "message": {"role": "assistant", **self._take_message()},
+            "message": {"role": "assistant", **_NO_REASONING, **self._take_message()},
             "logprobs": self._take_logprobs(),
             **self._ending(),
             **self._additions("response_token_ids"),
@@ -77,7 +79,7 @@ class ChatChoice(OpenAIChoice):
     def _event(
         self, delta: dict[str, Any], logprobs: object = None, ending: dict[str, Any] | None = None
     ) -> bytes:
-        choice = {"index": self.sample.index, "delta": delta, "logprobs": logprobs}
+        choice = {"index": self.sample.index, "delta": _NO_REASONING | delta, "logprobs": logprobs}
         return self._envelope.event(choice | (ending or {"finish_reason": None}))
 
     def _text_events(self, text: str) -> bytes:

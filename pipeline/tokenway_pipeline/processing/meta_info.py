@@ -119,4 +119,4 @@ def _finish_reason(finish: Finish, completion_tokens: int) -> dict[str, Any]:
         case "length":
             return {"type": "length", "length": completion_tokens}
         case "abort":
-            return {"type": "abort", "message": "Aborted"}
+            return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}

@@ -93,6 +93,7 @@ class OpenAIShape(Shape[OpenAIChoice]):
             **self._envelope.fields,
             "choices": choices,
             "usage": self._usage(),
+            "metadata": {"weight_version": self.choices[0].weight_version},
             **self._sglext(),
         }
 

@@ -84,6 +84,8 @@ class LengthFinish(BaseModel):
 class AbortFinish(BaseModel):
     type: Literal["abort"]
     message: str
+    status_code: int | None = None
+    err_type: str | None = None
 
 
 FinishReason = Annotated[StopFinish | LengthFinish | AbortFinish, Field(discriminator="type")]

@@ -1,7 +1,8 @@
 """The connections to one gRPC worker, whichever service it turns out to have."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 from grpc.aio import AioRpcError
@@ -15,6 +16,11 @@ from tokenway_pipeline.errors import WorkerError
 
 Reply = TypeVar("Reply", bound=Message)
 _CONTROL_SECONDS = 10.0
+_STANDARD_HEALTH = "/grpc.health.v1.Health/Check"
+
+
+class UnimplementedError(WorkerError):
+    """The worker does not have the call."""
 
 
 class GrpcChannel:
@@ -32,10 +38,23 @@ class GrpcChannel:
             answer = await self.control.call(method, request.SerializeToString(), timeout)
             return reply.FromString(answer)
         except AioRpcError as error:
-            raise worker_error(error.code(), error.details() or "") from None
+            failure = worker_error(error.code(), error.details() or "")
+            if error.code() is StatusCode.UNIMPLEMENTED:
+                raise UnimplementedError(failure.status, failure.message) from None
+            raise failure from None
         except DecodeError:
             name = method.rpartition("/")[2]
             raise WorkerError(502, f"the worker's answer to {name} is malformed") from None
+
+    async def check_health(self, method: str, reply: type[Any], timeout: float) -> None:
+        """Without `method`, asks the standard service. Without that too, any answer will do."""
+        try:
+            answer = await self.call(method, Empty(), reply, timeout)
+            is_healthy, words = answer.healthy, answer.message
+        except UnimplementedError:
+            is_healthy, words = await self._is_serving(timeout), "it is not serving"
+        if not is_healthy:
+            raise WorkerError(503, f"the worker says that it is unhealthy: {words}")
 
     def send(self, method: str, request: Message) -> None:
         """A call whose answer nobody waits for."""
@@ -56,3 +75,12 @@ class GrpcChannel:
         await self._unawaited.finish()
         await self.streams.close()
         await self.control.close()
+
+    async def _is_serving(self, timeout: float) -> bool:
+        from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+        try:
+            answer = await self.call(_STANDARD_HEALTH, Empty(), HealthCheckResponse, timeout)
+        except UnimplementedError:
+            return True
+        return answer.status == HealthCheckResponse.SERVING

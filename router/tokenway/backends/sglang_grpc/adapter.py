@@ -74,12 +74,7 @@ class SglangGrpcAdapter:
         )
 
     async def check_health(self, timeout: float) -> None:
-        request = pb.HealthCheckRequest()
-        answer = await self._channel.call(
-            SERVICE + "HealthCheck", request, pb.HealthCheckResponse, timeout
-        )
-        if not answer.healthy:
-            raise WorkerError(503, f"the worker says that it is unhealthy: {answer.message}")
+        await self._channel.check_health(SERVICE + "HealthCheck", pb.HealthCheckResponse, timeout)
 
     async def tokenizer_archive(self) -> bytes:
         return await download_tokenizer(self._channel.control, SERVICE + "GetTokenizer")
