@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tokenway_pipeline.engine import Bootstrap, EngineRequest, LogprobOptions
+from tokenway_pipeline.engine import Bootstrap, EngineRequest, Finish, LogprobOptions
 from tokenway_pipeline.engine_http import RelayRequest
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Role, Worker
@@ -32,6 +32,10 @@ class Leg:
     worker: Worker
     request: EngineRequest | RelayRequest
 
+    def after(self, prefill: Finish) -> "Leg":
+        assert isinstance(self.request, EngineRequest)
+        return Leg(self.worker, replace(self.request, handoff=prefill.handoff))
+
 
 @record
 class Call:
@@ -40,6 +44,7 @@ class Call:
     placement: Placement
     legs: tuple[Leg, ...]
     engine_ids: Mapping[str, str]  # by the id that the client knows
+    in_sequence: bool = False  # whether the second leg needs what the first one ends with
 
 
 def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceContext) -> Call:
@@ -70,7 +75,8 @@ def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceCo
         )
         for worker in placement.workers
     ]
-    return Call(placement, tuple(legs), {sample.id: request_id})
+    in_sequence = bootstrap is not None and first.profile.pairs_in_sequence
+    return Call(placement, tuple(legs), {sample.id: request_id}, in_sequence)
 
 
 def _build_relay(relay: Relay, placement: Placement, trace: TraceContext) -> Call:

@@ -87,6 +87,7 @@ class EngineRequest:
     lora: str | None = None  # the adapter, as this worker's requests name it
     embeds: bool = False  # whether it asks for the prompt's vector, and not for tokens
     trace: TraceContext = ()  # goes as the call's metadata
+    handoff: str | None = None  # for a leg that follows another: that one's `Finish.handoff`
 
 
 @dataclass(slots=True)
@@ -123,6 +124,7 @@ class Finish:
     rows: Mapping[str, Rows] | None = None
     store_ref: Mapping[str, Any] | None = None
     embedding: Sequence[float] | None = None
+    handoff: str = ""  # where prefill left its KV cache, in the engine's own terms
 
 
 class EngineListener(Protocol):

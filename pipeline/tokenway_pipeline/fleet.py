@@ -37,6 +37,8 @@ class Profile:
     embeds: bool = False  # whether it makes embeddings, and so generates nothing
     # What a request calls each LoRA adapter, by its name. None where LoRA is not turned on.
     loras: Mapping[str, str] | None = None
+    pairing: str = ""  # equal for two workers that can hand over a KV cache; SGLang's is empty
+    pairs_in_sequence: bool = False  # whether decode starts only when prefill has finished
 
 
 @dataclass(slots=True, eq=False)
@@ -115,13 +117,16 @@ class Pool:
     ) -> bool:
         """Whether a worker of this kind, or a pair of them, has all these features."""
         wanted = frozenset(features)
-        roles = {
-            worker.role
+        kinds = {
+            (worker.role, worker.profile.pairing)
             for worker in self.workers
             if worker.relays == relays and wanted <= worker.profile.features
             if worker.healthy or not healthy
         }
-        return Role.REGULAR in roles or len(roles) == 2
+        return any(
+            role is Role.REGULAR or (role is Role.PREFILL and (Role.DECODE, pairing) in kinds)
+            for role, pairing in kinds
+        )
 
 
 class Fleet(Protocol):

@@ -1,7 +1,8 @@
 import grpc
 import pytest
 
-from tests.support.simulators import until
+from tests.support.simulators import simulator, until
+from tests.support.vllm_worker import continuation, vllm_worker
 from tokenway_pipeline.fleet import Role
 
 
@@ -26,3 +27,19 @@ async def test_a_grpc_server_that_is_no_engine_is_named_as_such(start):
         assert await protocols(cluster) == [None]
     finally:
         await server.stop(None)
+
+
+async def test_a_worker_may_come_up_late_and_come_back_as_another_engine(start, tiny_model):
+    cluster = await start(count=0, health_check_interval_secs=0.05)
+    async with simulator(tiny_model) as gone:
+        pass
+    member = cluster.router.registry.add(gone.url, Role.REGULAR, None)
+    await until(lambda: member.unreachable)
+    body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 2}}
+    async with simulator(tiny_model, port=gone.port):
+        await until(lambda: member.worker.healthy)
+        await cluster.whole("/generate", body)
+    async with vllm_worker(tiny_model, gone.port):
+        await until(lambda: member.worker.profile.pairs_in_sequence and member.worker.healthy)
+        assert await protocols(cluster) == ["vllm-grpc"]
+        assert (await cluster.whole("/generate", body))["output_ids"] == continuation([5], 2)

@@ -1,4 +1,4 @@
-"""Stage 4: run a call's legs at once, and push their output into the job's sink."""
+"""Stage 4: run a call's legs, at once or in sequence, and push their output into the job's sink."""
 
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.dispatch.attempt import Attempt
@@ -13,7 +13,7 @@ async def dispatch(call: Call, into: Sink, ticket: Ticket, limits: TimeLimits) -
     attempt = Attempt(call, into, limits)
     ticket.listeners.append(attempt.abort)
     try:
-        for leg in call.legs:
+        for leg in call.legs[:1] if call.in_sequence else call.legs:
             attempt.open.append(start_leg(leg, attempt))
         into.begin(call, attempt.open[-1].call)
         for part_id in filter(ticket.is_aborted, call.engine_ids):

@@ -32,12 +32,14 @@ class Attempt:
         "open",
         "outcome",
         "sink",
+        "waiting",
     )
 
     def __init__(self, call: Call, sink: Sink, limits: TimeLimits) -> None:
         self.sink = sink
         self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.open: list[RunningLeg] = []
+        self.waiting = call.legs[1] if call.in_sequence else None  # until prefill has finished
         self.aborted = False
         self.has_output = False
         self.heard = perf_counter()
@@ -62,6 +64,11 @@ class Attempt:
         for leg in self.open:
             leg.call.abort()
         self._await_last_messages()
+
+    def go_on_with(self, leg: "RunningLeg") -> None:
+        self.waiting = None
+        self.open.append(leg)
+        self.sink.read_from(leg.call)
 
     def first_output(self, *, is_first_token: bool) -> None:
         self._call.placement.first_output(is_first_token=is_first_token and not self.aborted)

@@ -106,10 +106,14 @@ class _SampleLeg(RunningLeg):
             attempt.stopped(self, engine_stops_too=self._engine_stops_at(sink.stop))
 
     def on_finish(self, finish: Finish) -> None:
-        if self in self._attempt.open:
+        attempt = self._attempt
+        if self in attempt.open:
             self._note_output()
             self._sink.leg_finished(self.role, finish)
-            self._attempt.finished(self, aborted=finish.reason == "abort" and not self.told_to_stop)
+            aborted = finish.reason == "abort" and not self.told_to_stop
+            if attempt.waiting and not (aborted or attempt.aborted):
+                attempt.go_on_with(start_leg(attempt.waiting.after(finish), attempt))
+            attempt.finished(self, aborted=aborted)
 
     def _engine_stops_at(self, stop: Finish) -> bool:
         """If the engine is ending the request anyway, it is spared an abort."""

@@ -37,10 +37,13 @@ class Sink(ABC):
         self._first_output: tuple[float, int] | None = None  # its time, and its tokens
 
     def begin(self, call: Call, source: EngineCall) -> None:
-        """A new attempt. `source` is the leg that generates."""
+        """A new attempt. `source` is the last of the legs that have started."""
         self._source, self.held_back = source, False
         self.seconds = 0.0
         self.reply.observer.generating.add(self)
+
+    def read_from(self, source: EngineCall) -> None:
+        self._source = source
 
     def end(self, call: Call, last_heard: float) -> None:
         """The attempt is over, well or badly. Its tokens were generated all the same."""

@@ -90,7 +90,8 @@ class Selector:
         job = form_for(query.job, first) or query.job
         if first.role is Role.REGULAR:
             return Placement(job, (first,), (self._book(query, first, len(entries)),), held)
-        partners = [worker for worker in decodes if worker.relays == first.relays]
+        pairing = first.profile.pairing
+        partners = [w for w in decodes if w.relays == first.relays and w.profile.pairing == pairing]
         # Before anything is booked, since a user's policy may raise.
         second = self._choose(query, likeliest(partners, failed))
         picks = self._book(query, first, len(entries)), self._book(query, second, len(partners))
@@ -132,5 +133,9 @@ def _why_none(job: Job) -> TokenwayError:
             code="unsupported_parameter",
         )
     roles = {worker.role for worker in workers}
+    if roles == {Role.PREFILL, Role.DECODE} and not can_serve(workers):
+        return NoWorkerError(
+            "no prefill worker has the engine, protocol and KV connector of a decode worker"
+        )
     missing = {frozenset({Role.PREFILL}): "decode ", frozenset({Role.DECODE}): "prefill "}
     return NoWorkerError(f"no {missing.get(frozenset(roles), '')}worker can take the request")

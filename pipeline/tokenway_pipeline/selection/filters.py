@@ -54,20 +54,24 @@ def _with_features(job: Job, workers: list[Worker]) -> list[Worker]:
 def candidates(job: Job) -> tuple[list[Worker], list[Worker]]:
     """Of the workers that fit the job: those at which it can start, and the decode workers."""
     entries, decodes = split_by_role(fitting(job, job.pool.workers))
-    if decodes and not any(worker.healthy for worker in decodes):
-        entries = [worker for worker in entries if worker.role is Role.REGULAR] or entries
+    if decodes and len(alive := [worker for worker in decodes if worker.healthy]) < len(decodes):
+        entries = split_by_role(entries + alive)[0] or entries
     return entries, decodes
 
 
 def split_by_role(workers: Iterable[Worker]) -> tuple[list[Worker], list[Worker]]:
-    """The workers at which a job can start, and the decode workers. A pair speaks one protocol."""
+    """The workers at which a job can start, and the decode workers. A pair is of one kind."""
     entries, regular = list(workers), Role.REGULAR
     paired = [worker for worker in entries if worker.role is not regular]
     if not paired:
         return entries, []
     decodes = [worker for worker in paired if worker.role is Role.DECODE]
-    kinds, prefill = {worker.relays for worker in decodes}, Role.PREFILL
-    starts = [w for w in entries if w.role is regular or (w.role is prefill and w.relays in kinds)]
+    kinds, prefill = {(worker.relays, worker.profile.pairing) for worker in decodes}, Role.PREFILL
+    starts = [
+        w
+        for w in entries
+        if w.role is regular or (w.role is prefill and (w.relays, w.profile.pairing) in kinds)
+    ]
     return starts, decodes
 
 

@@ -20,6 +20,7 @@ from tokenway_pipeline.errors import WorkerError
 GRPC_PROTOCOLS = {
     "sglang-grpc": "tokenway.backends.sglang_grpc.adapter:SglangGrpcAdapter",
     "sglang-api-v1": "tokenway.backends.sglang_api.adapter:SglangApiAdapter",
+    "vllm-grpc": "tokenway.backends.vllm_grpc.adapter:VllmGrpcAdapter",
 }
 HTTP_PROTOCOLS = {
     "sglang-http": "tokenway.backends.sglang_http.adapter:SglangHttpAdapter",

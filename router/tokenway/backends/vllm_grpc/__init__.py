@@ -1,0 +1,1 @@
+"""vLLM over gRPC: the `VllmEngine` service."""
