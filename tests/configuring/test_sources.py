@@ -87,6 +87,21 @@ def test_prefill_workers_and_selectors_in_each_source(read):
     assert read(file="prefill: [[a, 1], b]\nselector: {x: no, y: 010}") == expected
 
 
+def test_a_json_escape_gives_one_character(read):
+    assert read(file=json.dumps({"model_path": "/m/🦙"})).model_path == "/m/🦙"
+
+
+def test_a_file_of_comments_sets_nothing(read):
+    assert read(file="# port: 1\n") == RouterConfig()
+
+
+def test_what_follows_two_dashes_is_the_engines(tmp_path):
+    (tmp_path / "w.yaml").write_text("engine_flags: --tp 2 --sizes 1,2")
+    for line in "-- --tp 2 --sizes 1,2", "--config w.yaml":
+        args = worker_parser("tokenway worker", "").read(line.split())
+        assert args.engine_flags == ["--tp", "2", "--sizes", "1,2"]
+
+
 def test_a_secret_keeps_its_spelling_and_loses_its_newline(read):
     assert read(file="api_key: 0123e4").api_key == "0123e4"
     assert read(API_KEY="hush\n", PORT="") == RouterConfig(api_key="hush")
@@ -137,6 +152,8 @@ def test_a_worker_has_its_own_variables(monkeypatch, tmp_path, warnings):
         ({"file": "routing:\n  policy: cost"}, "routing (t.yaml, line 1): no such setting; the"),
         ({"file": "worker_urls:\n- url: a"}, "holds an item that is not plain text"),
         ({"file": "worker_urls: &a [*a]"}, "t.yaml, line 1: no setting is nested as deep"),
+        ({"file": "selector:\n  app:"}, "selector (t.yaml, line 1): has no value for 'app'"),
+        ({"file": "\n"}, "--config: 't.yaml' is empty"),
         ({"file": "config: other.yaml"}, "one file cannot name another"),
         ({"file": 'port = 1\nhost = "a"'}, "t.yaml, line 1: write a setting as `name: value`"),
         ({"file": "port: 1\n  host: a"}, "t.yaml, line 2: this is not YAML"),

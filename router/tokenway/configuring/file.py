@@ -47,6 +47,8 @@ def _read_text(path: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: save the file as UTF-8") from None
+    if not text.strip():
+        raise ConfigError(f"--config: {path!r} is empty; a file with no settings needs a comment")
     # YAML forbids a tab in most places where editors, and JSON, put one.
     return re.sub("[\t\xa0]", " ", text)
 
@@ -69,7 +71,10 @@ def _value(node: yaml.Node, path: str, depth: int = 0) -> Value | None:
     if node.tag not in _UNTAGGED:
         raise ConfigError(f"{_place(path, node)}: a value that starts with `!` needs quotes")
     if isinstance(node, yaml.ScalarNode):
-        return None if node.style is None and node.value in _NULLS else str(node.value)
+        if node.style is None and node.value in _NULLS:
+            return None
+        # JSON escapes a character past U+FFFF as two halves, which YAML leaves apart.
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if depth == _DEEPEST:
         raise ConfigError(f"{_place(path, node)}: no setting is nested as deep as this")
     if isinstance(node, yaml.SequenceNode):

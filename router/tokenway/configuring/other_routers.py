@@ -16,7 +16,8 @@ RENAMED = {
 }
 
 IGNORED = {
-    "enable-igw": "Requests are always routed by their `model`",
+    "enable-igw": "A fleet of several models is always routed by `model`",
+    "backend": "The router finds out which engine each worker runs",
     "tokenizer-cache-* disable-tokenizer-autoload": "Tokenizing needs no tuning",
     "block-size kv-index cache-boundaries cache-index cache-ttl-secs": (
         "The prefix index has one setting, `--max-tree-size`"
@@ -68,7 +69,6 @@ REFUSED = {
     ),
     "zmq-engine-count": "Reach workers over gRPC or HTTP",
     "kv-connector-annotation kv-engine-id-annotation": "Pods give only their bootstrap port",
-    "backend": "Each worker is asked what it runs",
     "cors-allowed-origins": "Set CORS headers at the ingress",
     "request-id-headers": "Send `X-Request-Id`",
 }

@@ -128,9 +128,9 @@ class SettingsParser(argparse.ArgumentParser):
             hint = did_you_mean(given.name, self._settings(), given.respell)
             if isinstance(given.value, dict) and not hint:
                 hint = "; the file has no sections, so write each setting at the top level"
-            # Other programs, such as clients, may keep variables under our name.
-            message, is_fatal = f"no such setting{hint}", not is_variable
-        if is_fatal:
+            message, is_fatal = f"no such setting{hint}", True
+        # Other programs, such as clients, may keep variables under our name.
+        if is_fatal and not is_variable:
             raise ConfigError(f"{given.origin}: {message}")
         logger.warning("%s: %s", given.origin, message)
 

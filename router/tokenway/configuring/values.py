@@ -56,6 +56,8 @@ def _uses(value: Value, action: argparse.Action) -> list[list[str]]:
     if isinstance(value, dict):
         if not isinstance(action.default, dict):
             raise BadValue("takes a list, not a mapping")
+        if blank := [key for key, item in value.items() if not item]:
+            raise BadValue(f"has no value for {_quote(blank[0])}")
         value = [f"{key}={_text(item)}" for key, item in value.items()]
     if takes_groups:
         groups = (item if isinstance(item, list) else _text(item).split() for item in value)
