@@ -49,6 +49,7 @@ async def test_calls_reasoning_and_unknown_outputs(scripted):
 
     worker.script = lambda _: [json.dumps(WHOLE | ENVELOPE | {"usage": USAGE}).encode()]
     assert await ask(cluster, request) == await ask(cluster, request, stream=True) == expected
+    assert (await ask(cluster, request).initial_metadata())["x-from-worker"] == "yes"
     sent = json.loads(worker.bodies[0])
     assert list(sent["response_format"]["json_schema"]["schema"]) == ["b", "a"]
     assert sent["lora_path"] == "x"

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from tokenway.api.grpc_door.calls import read_request
+from tokenway.api.grpc_door.calls import as_metadata, read_request
 from tokenway.api.grpc_door.outbox import Outbox
 from tokenway.api.grpc_door.parsing import parse_request
 from tokenway.api.grpc_door.relayed import RelayedReply
@@ -65,7 +65,7 @@ class GrpcExchange:
 
     def set_head(self, status: int, headers: Mapping[str, str]) -> None:
         if self._metadata is not None:
-            self._metadata |= {name.lower(): headers[name] for name in _as_metadata(headers)}
+            self._metadata |= as_metadata(headers)
 
     def send(self, body: bytes | Iterator[bytes], length: int | None = None) -> None:
         self._body, self._is_small = body, length is not None and length < _QUICK_BYTES
@@ -158,11 +158,3 @@ class GrpcExchange:
 async def _call(work: Callable[[T], R], argument: T, *, is_quick: bool) -> R:
     """Long work would hold up every other client's tokens."""
     return work(argument) if is_quick else await asyncio.to_thread(work, argument)
-
-
-def _as_metadata(headers: Mapping[str, str]) -> Iterator[str]:
-    """The names of the headers that describe the reply, and that metadata can hold."""
-    for name, value in headers.items():
-        is_text = value.isascii() and value.isprintable() and not name.lower().endswith("-bin")
-        if name[:2].lower() == "x-" and name.replace("-", "").isalnum() and is_text:
-            yield name

@@ -1,13 +1,12 @@
 """Turns the reply that an HTTP worker wrote into the door's messages."""
 
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tokenway.api.grpc_door.parts import add_up_usage, set_matched_stop
 from tokenway.api.grpc_door.relayed_columns import GenerateColumns, Json, read_chat
+from tokenway.api.grpc_door.relayed_tensors import fill, fill_hidden_states
 from tokenway.api.grpc_door.requests import Translation
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.errors import TokenwayError
@@ -116,10 +115,8 @@ class RelayedReply:
             if parts := self._shelf.parts.pop(rest.pop(key, ""), None):
                 data = b"".join(piece for tensor, _ in parts for piece in tensor.decoded())
                 outer = [self._row_count(key, choice.index), ending.get(f"{key}_num_layers")]
-                _fill(getattr(choice, key), "int32", data, outer)
-        if vectors := list(_vectors(rest.pop("hidden_states", []))):
-            data = b"".join(array("f", vector).tobytes() for vector in vectors)
-            _fill(choice.hidden_states, "float32", data, [len(vectors)])
+                fill(getattr(choice, key), "int32", data, outer)
+        fill_hidden_states(choice.hidden_states, rest.pop("hidden_states", []))
         if rest:
             choice.extra_json = encode(rest).decode()
 
@@ -158,23 +155,3 @@ def _present(fields: Json) -> Json:
 
 def _read_usage(counts: Json) -> pb.Usage:
     return pb.Usage(**{name: counts.get(name) for name in pb.Usage.DESCRIPTOR.fields_by_name})
-
-
-def _vectors(states: list[Any]) -> Iterator[list[float]]:
-    """SGLang gives one vector, or a block of them for the prompt and then one for each step."""
-    if states and isinstance(states[0], list):
-        for inner in states:
-            yield from _vectors(inner)
-    elif states:
-        yield states
-
-
-def _fill(tensor: pb.Tensor, dtype: str, data: bytes, outer: list[int | None]) -> None:
-    """The shape has those outer sizes that are known and fit, and then all that is left."""
-    tensor.dtype, tensor.data, left = dtype, data, len(data) // 4
-    for size in outer:
-        if size is None or (left % size if size else left):
-            break
-        tensor.shape.append(size)
-        left //= size or 1
-    tensor.shape.append(left)
