@@ -4,38 +4,69 @@ import argparse
 import os
 import platform
 import re
+import resource
 import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from benchmark.command import positive, run_or_exit, write_json
-from benchmark.large_reply import LARGE_REPLY, measure_large_reply
-from benchmark.measure import Setup, measure, rehearse_launches
-from benchmark.report import markdown
+from benchmark.entrants import rehearse_launches
+from benchmark.growth import GROWTHS, measure_growth
+from benchmark.measure import Setup, measure
+from benchmark.prompts import Prompts
+from benchmark.report.page import markdown
 from benchmark.results import Results
-from benchmark.routers import SMG_VERSION, find_smg, find_tokenway
-from benchmark.workloads import WORKLOADS, Workload
+from benchmark.routers import SMG, SMG_VERSION, TOKENWAY, find_smg, find_tokenway
+from benchmark.tail import TAIL, TAIL_MIXED, measure_capacity, measure_tail, streams_to_offer
+from benchmark.workloads import CPU_WORKLOADS, LARGE_REPLY
 from tokenway.backends.transports.choices import TRANSPORTS
 from tokenway.hub import DEFAULT_MODEL, locate
+from tokenway.options import bounded
+from tokenway_pipeline.tokenizer import Tokenizer
+
+_GROUPS = {
+    "cpu": [workload.name for workload in CPU_WORKLOADS],
+    "aims": [workload.name for workload in CPU_WORKLOADS if workload.aim],
+    "latency": [LARGE_REPLY.name, TAIL, TAIL_MIXED],
+    "growth": [growth.name for growth in GROWTHS],
+}
+_ROWS = list(dict.fromkeys(name for names in _GROUPS.values() for name in names))
+_QUICK_SCALE = 0.1
 
 
 def main() -> int:
+    """Fails if a row has no figure for Tokenway. What SMG cannot do is only reported."""
     args = _parse_arguments()
-    results = run_or_exit("bench", _run(args))
-    print(markdown(results))
-    if args.json:
-        write_json(args.json, results)
-    return 0
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    results = Results(_caveats(args))
+    try:
+        run_or_exit("bench", _run(args, results))
+    finally:
+        if results.rows():
+            print(markdown(results))
+            if args.json:
+                write_json(args.json, results)
+    return int(any(row.failures.keys() - {SMG} for row in results.rows()))
 
 
 def _parse_arguments() -> argparse.Namespace:
-    names = [*(workload.name for workload in WORKLOADS), LARGE_REPLY]
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    add("--rounds", type=positive, metavar="N", help="default: 3, or 1 with --quick")
-    add("--quick", action="store_true", help="a smoke run, too short for its figures to count")
+    add(
+        "--only",
+        nargs="+",
+        choices=[*_GROUPS, *_ROWS],
+        default=_ROWS,
+        metavar="NAME",
+        help=f"groups ({', '.join(_GROUPS)}) or rows ({', '.join(_ROWS)})",
+    )
+    add("--rounds", type=positive, metavar="N", help="default: 3, and 1 for growth")
+    add("--scale", type=bounded(float, 0.001), metavar="X", help="of requests and their output")
+    add("--quick", action="store_true", help=f"a smoke run: --rounds 1 --scale {_QUICK_SCALE}")
+    add("--tail-streams", type=positive, metavar="N", help="default: from the measured capacity")
+    add("--model-path", default=DEFAULT_MODEL, help="for its tokenizer (default: %(default)s)")
     add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")
     add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
     add("--grpc-transport", choices=list(TRANSPORTS), help="Tokenway's, in place of its default")
@@ -44,14 +75,16 @@ def _parse_arguments() -> argparse.Namespace:
         "--profile",
         type=Path,
         metavar="FILE",
-        help="sample Tokenway's last measured phase with py-spy: a flame graph for .svg, "
-        "speedscope for .json, else folded stacks; several workloads each add their name to it",
+        help="sample Tokenway's last round with py-spy: a flame graph for .svg, "
+        "speedscope for .json, else folded stacks; several rows each add their name to it",
     )
     args = parser.parse_args()
     if sys.platform != "linux":
         parser.error("CPU time and peak memory can be read only on Linux")
-    if args.rounds is None:
-        args.rounds = 1 if args.quick else 3
+    args.only = {row for name in args.only for row in _GROUPS.get(name, [name])}
+    args.growth_rounds = args.rounds or 1
+    args.rounds = args.rounds or (1 if args.quick else 3)
+    args.scale = args.scale or (_QUICK_SCALE if args.quick else 1)
     for file in args.json, args.profile:
         if file and not file.parent.is_dir():
             parser.error(f"{file.parent} is not a folder")
@@ -61,32 +94,38 @@ def _parse_arguments() -> argparse.Namespace:
     return args
 
 
-async def _run(args: argparse.Namespace) -> Results:
-    tokenway, smg = find_tokenway(args.tokenway, args.grpc_transport), find_smg(args.smg)
-    model = locate(DEFAULT_MODEL)
-    results = Results(tokenway.version, smg.version, _describe_machine(), _caveats(args))
-    await rehearse_launches([tokenway, smg], model)
-    for workload in WORKLOADS:
+async def _run(args: argparse.Namespace, results: Results) -> None:
+    routers = find_tokenway(args.tokenway, args.grpc_transport), find_smg(args.smg)
+    results.heading = (
+        f"{' and '.join(f'{router.name} {router.version}' for router in routers)}, "
+        f"on {_describe_machine()}. "
+        f"Rounds: {args.rounds}, and {args.growth_rounds} for growth. Each figure is their median."
+    )
+    model = locate(args.model_path)
+    prompts = Prompts(Tokenizer.load(model))
+    several = len(args.only) > 1
+    setup = Setup(routers, model, prompts, args.rounds, args.scale, args.profile, several)
+    await rehearse_launches(routers, model)
+
+    for workload in CPU_WORKLOADS:
         if workload.name in args.only:
-            print(f"measuring {workload.name}", file=sys.stderr)
-            setup = Setup(tokenway, smg, model, args.rounds, _profile_file(args, workload))
-            amount = workload.warm_up if args.quick else workload.measured
-            results.rows.append(await measure(replace(workload, measured=amount), setup))
-    if LARGE_REPLY in args.only:
-        print(f"measuring {LARGE_REPLY}", file=sys.stderr)
-        setup = Setup(tokenway, smg, model, args.rounds, profile=None)
-        results.large_reply.extend(await measure_large_reply(setup))
-    return results
-
-
-def _profile_file(args: argparse.Namespace, workload: Workload) -> Path | None:
-    file: Path | None = args.profile
-    return file.with_stem(f"{file.stem}-{workload.name}") if file and len(args.only) > 1 else file
+            results.cpu.append(await measure(workload, setup))
+    if LARGE_REPLY.name in args.only:
+        results.large_reply = await measure(LARGE_REPLY, setup)
+    if tails := [name for name in (TAIL, TAIL_MIXED) if name in args.only]:
+        capacity = results.capacity = await measure_capacity(setup)
+        for name in tails if TOKENWAY in capacity.runs else ():
+            streams = args.tail_streams or streams_to_offer(capacity)
+            results.tail.append(await measure_tail(name, streams, setup))
+    growth_setup = replace(setup, rounds=args.growth_rounds)
+    for growth in GROWTHS:
+        if growth.name in args.only:
+            results.growth.append(await measure_growth(growth, growth_setup))
 
 
 def _caveats(args: argparse.Namespace) -> list[str]:
     caveats = {
-        "A quick run: too short for its figures to count.": args.quick,
+        f"The work was scaled by {args.scale:g}, so the figures do not count.": args.scale != 1,
         "Tokenway ran under a profiler, which disturbs its figures.": args.profile,
     }
     return [text for text, applies in caveats.items() if applies]

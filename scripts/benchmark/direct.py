@@ -22,11 +22,15 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name
 
 
 class DirectTarget:
-    def __init__(self, simulators: Sequence[Server], model: Path) -> None:
+    def __init__(
+        self, simulators: Sequence[Server], model: Path, bootstrap_port: int | None
+    ) -> None:
+        """With a `bootstrap_port`, the simulators are a prefill worker and a decode worker."""
+        self._bootstrap_port = bootstrap_port
         # Not grpc.aio: it costs more than a router does, and would hide what the routers add.
         self._transports = [Http2Transport(Endpoint(LOOPBACK, each.port)) for each in simulators]
         self._turns = cycle(self._transports)
-        self._request_numbers = count()
+        self._request_numbers = count(1)
         self._tokenizer = Tokenizer.load(model)
         template = ChatTemplate.find(model, self._tokenizer.named_tokens)
         if template is None:
@@ -45,19 +49,29 @@ class DirectTarget:
                 raise BenchmarkError("requests were left running on a simulator")
 
     def encode(self, ask: Ask) -> bytes:
+        number = next(self._request_numbers)
         request = pb.GenerateRequest(
-            request_id=f"direct-{next(self._request_numbers)}",
+            request_id=f"direct-{number}",
             stream=ask.stream,
             return_logprob=ask.logprobs,
             logprob_start_len=-1,
+            top_logprobs_num=ask.top_logprobs,
             sampling_params=pb.SamplingParams(temperature=1, max_new_tokens=ask.output_tokens),
         )
         request.tokenized.input_ids.extend(self._prompt_ids(ask))
+        if self._bootstrap_port:
+            meeting = request.disaggregated_params
+            meeting.bootstrap_host, meeting.bootstrap_port = LOOPBACK, self._bootstrap_port
+            meeting.bootstrap_room = number
         encoded: bytes = request.SerializeToString()
         return encoded
 
     async def send(self, ask: Ask, request: bytes) -> Recording:
-        return await _call(next(self._turns), "Generate", request)
+        if self._bootstrap_port:
+            legs = (_call(transport, "Generate", request) for transport in self._transports)
+            return (await asyncio.gather(*legs))[-1]
+        transport = next(self._turns) if ask.worker is None else self._transports[ask.worker]
+        return await _call(transport, "Generate", request)
 
     def decode(self, ask: Ask, recording: Recording) -> Reply:
         messages = [(at, pb.GenerateResponse.FromString(raw)) for at, raw in recording.pieces]
@@ -65,20 +79,24 @@ class DirectTarget:
         end = last.complete
         streamed = [(at, id_) for at, message in chunks for id_ in message.chunk.token_ids]
         ids = [id_ for _, id_ in streamed] or list(end.output_ids)
+        scores = [message.chunk.output_logprobs for _, message in chunks] or [end.output_logprobs]
+        rows = [row for each in scores for row in each.top_logprobs]
         content = Content(
             end.prompt_tokens,
             len(ids),
             end.finish_reason,
             self._tokenizer.decode(ids, skip_special_tokens=True),
-            [] if isinstance(ask.prompt, str) else ids,
-            list(end.output_logprobs.token_logprobs),
+            [] if ask.is_chat else ids,
+            [logprob for each in scores for logprob in each.token_logprobs],
+            top_texts=[self._tokenizer.piece(i).decode() for row in rows for i in row.token_ids],
+            top_logprobs=[logprob for row in rows for logprob in row.values],
         )
         return Reply(content, [at for at, _ in streamed] or [ended])
 
     def _prompt_ids(self, ask: Ask) -> list[int]:
         if not isinstance(ask.prompt, str):
             return ask.prompt
-        text = self._template.render([{"role": "user", "content": ask.prompt}])
+        text = self._template.render(ask.messages)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 

@@ -14,7 +14,7 @@ from benchmark.through_router import RouterTarget
 class DirectHttpTarget:
     def __init__(self, simulators: Sequence[Server]) -> None:
         self._urls = [each.url for each in simulators]
-        self._targets = [RouterTarget(url) for url in self._urls]
+        self._targets = [RouterTarget(each.port) for each in simulators]
         self._turns = cycle(self._targets)
         self.encode, self.decode = self._targets[0].encode, self._targets[0].decode
 
@@ -29,4 +29,5 @@ class DirectHttpTarget:
                     raise BenchmarkError("requests were left running on a simulator")
 
     async def send(self, ask: Ask, request: bytes) -> Recording:
-        return await next(self._turns).send(ask, request)
+        target = next(self._turns) if ask.worker is None else self._targets[ask.worker]
+        return await target.send(ask, request)

@@ -2,7 +2,8 @@
 
 import time
 from dataclasses import dataclass, field, fields
-from typing import Protocol
+from itertools import cycle
+from typing import Any, Protocol
 
 from benchmark.errors import BenchmarkError
 
@@ -17,6 +18,20 @@ class Ask:
     logprobs: bool = False
     routed_experts: bool = False
     tools: bool = False
+    top_logprobs: int = 0
+    history: tuple[str, ...] = ()
+    """The earlier messages, the user's and the assistant's in turn."""
+    worker: int | None = None
+    """The simulator that must serve it, where they differ."""
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompt, str)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        turns = zip(cycle(("user", "assistant")), (*self.history, self.prompt))
+        return [{"role": role, "content": content} for role, content in turns]
 
 
 @dataclass(slots=True)
@@ -44,6 +59,9 @@ class Content:
     """Only /generate shows them."""
     logprobs: list[float] = field(default_factory=list)
     experts_checksum: int | None = None
+    top_texts: list[str] = field(default_factory=list)
+    """The candidates of every position, end to end."""
+    top_logprobs: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +74,8 @@ class Reply:
 class Target(Protocol):
     """Where the load goes. Only `send` runs while the clocks do."""
 
+    async def aclose(self) -> None: ...
+
     def encode(self, ask: Ask) -> bytes: ...
 
     async def send(self, ask: Ask, request: bytes) -> Recording: ...
@@ -67,6 +87,8 @@ def check_complete(ask: Ask, content: Content) -> None:
     _expect("completion_tokens", content.completion_tokens, ask.output_tokens)
     _expect("finish_reason", content.finish_reason, "length")
     _expect("the number of logprobs", len(content.logprobs), ask.output_tokens * ask.logprobs)
+    candidates = ask.output_tokens * ask.top_logprobs
+    _expect("the number of top logprobs", len(content.top_logprobs), candidates)
     _expect("the presence of experts", content.experts_checksum is not None, ask.routed_experts)
 
 

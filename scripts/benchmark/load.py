@@ -1,12 +1,15 @@
-"""The load generator: a fixed list of requests, sent by a fixed number of clients."""
+"""The load generator: fixed lists of requests, sent by clients or on a schedule."""
 
 import asyncio
 import gc
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from benchmark.errors import BenchmarkError
 from benchmark.exchange import Ask, Recording, Reply, Target, check_complete
+from benchmark.traffic import Flow, Script
 
 T = TypeVar("T")
 
@@ -34,36 +37,61 @@ async def together(*jobs: Coroutine[Any, Any, None]) -> None:
         raise failures.exceptions[0] from None
 
 
+@dataclass(slots=True)
+class _Errand:
+    ask: Ask
+    request: bytes
+    recording: Recording | None = None
+
+
 class Load:
     """Encodes before `run` and decodes after it, so that `run` only moves bytes."""
 
-    def __init__(self, target: Target, asks: Sequence[Ask], clients: int) -> None:
+    def __init__(self, target: Target, script: Script) -> None:
         self._target = target
-        self._asks = asks
-        self._clients = clients
-        self._requests = [target.encode(ask) for ask in asks]
-        self._recordings: dict[int, Recording] = {}
+        self._flows = [
+            (flow, [[_Errand(ask, target.encode(ask)) for ask in asks] for asks in sessions])
+            for flow, sessions in script
+        ]
+        self._errands = [
+            errand for _, sessions in self._flows for session in sessions for errand in session
+        ]
 
     async def run(self) -> None:
         # A collection in this process would show as the router's latency.
         gc.disable()
         try:
             async with asyncio.timeout(_DEADLINE_SECONDS):
-                await share_out(range(len(self._asks)), self._clients, self._send)
+                await together(*(client for each in self._flows for client in self._clients(*each)))
         except TimeoutError:
-            done = f"{len(self._recordings)} of {len(self._asks)} replies"
-            raise BenchmarkError(f"only {done} came in {_DEADLINE_SECONDS} s") from None
+            done = sum(errand.recording is not None for errand in self._errands)
+            share = f"{done} of {len(self._errands)} replies"
+            raise BenchmarkError(f"only {share} came in {_DEADLINE_SECONDS} s") from None
         finally:
             gc.enable()
 
     def replies(self) -> list[Reply]:
-        """In the order of the requests. Raises if one is incomplete."""
+        """In the order of the script. Raises if one is incomplete."""
         replies = []
-        for number, ask in enumerate(self._asks):
-            replies.append(self._target.decode(ask, self._recordings[number]))
-            check_complete(ask, replies[-1].content)
+        for errand in self._errands:
+            assert errand.recording is not None
+            replies.append(self._target.decode(errand.ask, errand.recording))
+            check_complete(errand.ask, replies[-1].content)
         return replies
 
-    async def _send(self, number: int) -> None:
-        ask, request = self._asks[number], self._requests[number]
-        self._recordings[number] = await self._target.send(ask, request)
+    def reply_sizes(self) -> list[int]:
+        recordings = (errand.recording for errand in self._errands if errand.recording)
+        return [sum(len(piece) for _, piece in recording.pieces) for recording in recordings]
+
+    def _clients(
+        self, flow: Flow, sessions: list[list[_Errand]]
+    ) -> Iterable[Coroutine[Any, Any, None]]:
+        remaining = iter(sessions)
+
+        async def be_a_client(number: int, first: list[_Errand]) -> None:
+            await asyncio.sleep((number + 1) * flow.spacing)
+            for session in chain([first], remaining):
+                for errand in session:
+                    errand.recording = await self._target.send(errand.ask, errand.request)
+
+        return [be_a_client(*each) for each in enumerate(islice(remaining, flow.clients))]

@@ -1,148 +1,166 @@
 """Measures one workload. A round sends it straight to the simulators, then to each router."""
 
 import asyncio
+import operator
+import sys
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, nullcontext
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from benchmark import usage
-from benchmark.direct import DirectTarget
-from benchmark.direct_http import DirectHttpTarget
+from benchmark.entrants import SETTLE_SECONDS, Entrant, launch
 from benchmark.errors import BenchmarkError
 from benchmark.exchange import Reply, Target, check_same
 from benchmark.load import Load
 from benchmark.profiling import profiled
 from benchmark.prompts import Prompts
-from benchmark.results import Latency, Round, Row, Trial
-from benchmark.servers import Router, Server, start_router, start_simulator
-from benchmark.through_router import RouterTarget
-from benchmark.workloads import Workload
-from tokenway_pipeline.tokenizer import Tokenizer
-
-T = TypeVar("T")
-
-# Lets a router finish what it does after becoming ready, and after a reply's last byte.
-_SETTLE_SECONDS = 0.1
+from benchmark.results import HARNESS, Latency, Row, Trial
+from benchmark.routers import TOKENWAY, floor
+from benchmark.servers import Router
+from benchmark.simulators import Simulators, start_simulators
+from benchmark.traffic import Script, Workload
 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    tokenway: Router
-    smg: Router
+    routers: tuple[Router, ...]
     model: Path
+    prompts: Prompts
     rounds: int
+    scale: float
     profile: Path | None
-
-
-async def rehearse_launches(routers: Sequence[Router], model: Path) -> None:
-    """Fills the disk and bytecode caches, so that no timed launch is the first."""
-    async with start_simulator(model) as simulator:
-        for router in routers:
-            async with start_router(router, model, ["--worker-urls", simulator.url]):
-                pass
-
-
-async def try_both(
-    setup: Setup, row: str, round_number: int, trial: Callable[[Router], Awaitable[T]]
-) -> tuple[T, T]:
-    """Tokenway's result and SMG's. They take turns at going first."""
-    tokenway, smg = setup.tokenway, setup.smg
-    results = {}
-    for router in (smg, tokenway) if round_number % 2 else (tokenway, smg):
-        try:
-            results[router] = await trial(router)
-        except BenchmarkError as error:
-            error.args = (f"{row} through {router.name}: {error}",)
-            raise
-    return results[tokenway], results[smg]
+    profile_per_row: bool
 
 
 async def measure(workload: Workload, setup: Setup) -> Row:
-    async with AsyncExitStack() as stack:
-        simulators = [
-            await stack.enter_async_context(start_simulator(setup.model, flags))
-            for flags in workload.workers
-        ]
-        speaks_http = simulators[0].url.startswith("http")
-        direct = (
-            DirectHttpTarget(simulators) if speaks_http else DirectTarget(simulators, setup.model)
-        )
-        stack.push_async_callback(direct.aclose)
-        contest = _Contest(workload, setup, simulators, direct)
-        rounds = [await contest.play_round(number) for number in range(setup.rounds)]
-    return Row(
-        workload.name, workload.title, workload.target, workload.unit, workload.units, rounds
-    )
+    """A failure is written in the row, and costs only the figures of the router that failed."""
+    row = Row(workload.name, workload.title, workload.unit, workload.aim, len(workload.workers))
+    started = time.perf_counter()
+    async with (
+        _noting_failure(row, HARNESS),
+        start_simulators(workload, setup.model) as simulators,
+        AsyncExitStack() as stack,
+    ):
+        contest = _Contest(workload.scaled(setup.scale, setup.scale), setup, simulators, row)
+        await contest.play(stack)
+    if HARNESS in row.failures:
+        row.runs.clear()
+    print(f"{row.name} took {time.perf_counter() - started:.0f} s", file=sys.stderr)
+    return row
+
+
+@asynccontextmanager
+async def _noting_failure(row: Row, name: str) -> AsyncIterator[None]:
+    try:
+        yield
+    except Exception as error:
+        foreseen = isinstance(error, BenchmarkError)
+        row.failures[name] = str(error) if foreseen else repr(error)
+        row.runs.pop(name, None)
+        lines = (traceback.format_exception_only if foreseen else traceback.format_exception)(error)
+        print(f"{row.name}, {name}: {''.join(lines)}", end="", file=sys.stderr)
 
 
 class _Contest:
-    """Every trial sends the same requests, to a new router and to simulators with empty caches."""
+    """Each router is launched once. In a round all get the same requests, and empty simulators."""
 
-    def __init__(
-        self,
-        workload: Workload,
-        setup: Setup,
-        simulators: Sequence[Server],
-        direct: DirectTarget | DirectHttpTarget,
-    ) -> None:
+    def __init__(self, workload: Workload, setup: Setup, simulators: Simulators, row: Row) -> None:
         self._workload = workload
         self._setup = setup
-        self._direct = direct
-        self._flags = ["--worker-urls", *(each.url for each in simulators), *workload.router_flags]
-        prompts = Prompts(Tokenizer.load(setup.model))
-        self._warm_up_asks = workload.asks(prompts, workload.warm_up)
-        self._asks = workload.asks(prompts, workload.measured)
+        self._simulators = simulators
+        self._row = row
+        self._prompts = setup.prompts.anew()
+        self._warm_up = workload.scaled(*workload.warm_up).script(self._prompts)
+        self._stacks: dict[str, AsyncExitStack] = {}
 
-    async def play_round(self, number: int) -> Round:
-        load = await self._warm_up(self._direct)
+    async def play(self, stack: AsyncExitStack) -> None:
+        direct, entrants = self._simulators.direct, []
+        await self._send(direct, self._warm_up)
+        for router in (*self._setup.routers, *([floor()] if self._workload.has_floor else [])):
+            self._stacks[router.name] = await stack.enter_async_context(AsyncExitStack())
+            async with self._guarded(router.name) as own_stack:
+                entrant = await launch(router, self._simulators, self._setup.model, own_stack)
+                await self._send(entrant.target, self._warm_up)
+                self._row.runs[router.name] = entrant.run
+                entrants.append(entrant)
+
+        for number in range(self._setup.rounds):
+            if number == 0 or not self._workload.repeats:
+                script = self._workload.script(self._prompts)
+                expected = await self._send(direct, script)
+            for entrant in entrants[:: -1 if number % 2 else 1]:
+                if run := self._row.runs.get(entrant.name):
+                    async with self._guarded(entrant.name):
+                        run.trials.append(await self._try(entrant, script, expected, number))
+
+    @asynccontextmanager
+    async def _guarded(self, name: str) -> AsyncIterator[AsyncExitStack]:
+        """A router that fails is stopped, so that its requests do not weigh on the others."""
+        async with _noting_failure(self._row, name), self._stacks[name] as stack:
+            yield stack
+            kept = stack.pop_all()
+        if name in self._row.runs:
+            stack.push_async_exit(kept)
+
+    async def _send(self, target: Target, script: Script) -> list[Reply]:
+        load = await self._ready(target, script)
         await load.run()
-        expected = load.replies()
+        return load.replies()
 
-        trial = partial(self._try_router, expected=expected)
-        trials = await try_both(self._setup, self._workload.name, number, trial)
-        return Round(Latency.of(expected), *trials)
+    async def _ready(self, target: Target, script: Script) -> Load:
+        load = Load(target, script)
+        await self._simulators.direct.flush_caches()
+        await asyncio.sleep(SETTLE_SECONDS)
+        return load
 
-    async def _try_router(self, router: Router, expected: Sequence[Reply]) -> Trial:
-        profile = self._setup.profile if router is self._setup.tokenway else None
-        async with (
-            start_router(router, self._setup.model, self._flags) as server,
-            aclosing(RouterTarget(server.url)) as target,
-        ):
-            pid = server.process.pid
-            await asyncio.sleep(_SETTLE_SECONDS)
-            idle_bytes = usage.resident_bytes(pid)
-            load = await self._warm_up(target)
+    async def _try(
+        self, entrant: Entrant, script: Script, expected: list[Reply], number: int
+    ) -> Trial:
+        load = await self._ready(entrant.target, script)
+        profile = self._profile_file() if entrant.name == TOKENWAY else None
+        is_last = number == self._setup.rounds - 1
+        async with profiled(entrant.pid, profile) if profile and is_last else nullcontext():
+            before, started = self._cpu_seconds(entrant), time.perf_counter()
+            await load.run()
+            wall_seconds = time.perf_counter() - started
+            await asyncio.sleep(SETTLE_SECONDS)
+            after = self._cpu_seconds(entrant)
+        router, simulators, clients = map(operator.sub, after, before)
 
-            async with profiled(pid, profile) if profile else nullcontext():
-                cpu_before, started = usage.cpu_seconds(pid), time.perf_counter()
-                await load.run()
-                wall_seconds = time.perf_counter() - started
-                await asyncio.sleep(_SETTLE_SECONDS)
-                cpu_seconds = usage.cpu_seconds(pid) - cpu_before
+        replies = load.replies()
+        for reply, reference in zip(replies, expected, strict=True):
+            check_same(reply.content, reference.content)
+        flow = self._workload.flow
+        count = flow.sessions * flow.turns
+        watched = slice(int(count * self._workload.lead_in), count)
+        units = {
+            "request": count,
+            "token": count * flow.output_tokens,
+            "prompt token": sum(reply.content.prompt_tokens for reply in replies),
+            "byte written": sum(load.reply_sizes()),
+        }
+        return Trial(
+            units=units[self._workload.unit],
+            wall_seconds=wall_seconds,
+            cpu_seconds=router,
+            simulator_cpu_seconds=simulators,
+            client_cpu_seconds=clients,
+            peak_bytes=usage.peak_resident_bytes(entrant.pid),
+            largest_reply_bytes=max(load.reply_sizes()),
+            latency=Latency.of(replies[watched]),
+            direct=Latency.of(expected[watched]),
+        )
 
-            replies = load.replies()
-            for reply, reference in zip(replies, expected, strict=True):
-                check_same(reply.content, reference.content)
-            return Trial(
-                ready_seconds=server.ready_seconds,
-                idle_bytes=idle_bytes,
-                peak_bytes=usage.peak_resident_bytes(pid),
-                cpu_seconds_per_unit=cpu_seconds / self._workload.units,
-                units_per_second=self._workload.units / wall_seconds,
-                latency=Latency.of(replies),
-            )
+    def _cpu_seconds(self, entrant: Entrant) -> tuple[float, float, float]:
+        """The router's, the simulators' and the clients'."""
+        simulators = sum(usage.cpu_seconds(each.process.pid) for each in self._simulators.servers)
+        return usage.cpu_seconds(entrant.pid), simulators, time.process_time()
 
-    async def _warm_up(self, target: Target) -> Load:
-        """Returns the load to measure."""
-        # Encoded first: an idle gap after the warm-up could let its connections lapse.
-        measured = Load(target, self._asks, self._workload.clients)
-        warm_up = Load(target, self._warm_up_asks, self._workload.clients)
-        await warm_up.run()
-        warm_up.replies()
-        await self._direct.flush_caches()
-        await asyncio.sleep(_SETTLE_SECONDS)
-        return measured
+    def _profile_file(self) -> Path | None:
+        file = self._setup.profile
+        if file and self._setup.profile_per_row:
+            return file.with_stem(f"{file.stem}-{self._workload.name}")
+        return file

@@ -1,8 +1,10 @@
 """Prompts that no cache has seen, and that are the same in every run."""
 
+import copy
 import random
 import re
 from itertools import accumulate
+from typing import Self
 
 from tokenway_pipeline.tokenizer import Tokenizer
 
@@ -24,6 +26,12 @@ class Prompts:
         self._words = [piece[1:].decode() for piece in pieces if _WORD.fullmatch(piece)]
         self._endings = [piece.decode() for piece in pieces if _ENDING.fullmatch(piece)]
         self._zipf = list(accumulate(1 / (rank + 3) for rank in range(len(self._words))))
+
+    def anew(self) -> Self:
+        """The same prompts from the start, without reading the vocabulary again."""
+        fresh = copy.copy(self)
+        fresh._random = random.Random(0)
+        return fresh
 
     def ids(self, count: int) -> list[int]:
         return self._random.choices(self._ids, k=count)

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmark.errors import BenchmarkError
 from benchmark.servers import Router
 
+TOKENWAY, SMG, FLOOR = "Tokenway", "SMG", "Floor"
 SMG_VERSION = "1.13.0"
 _SMG_ENVIRONMENT = Path(__file__).resolve().parents[2] / ".venv-smg"
 _PRINT_VERSIONS = """
@@ -22,15 +23,19 @@ def find_tokenway(path: str | None = None, grpc_transport: str | None = None) ->
     # The interpreter beside the executable sees the packages that the router will load.
     version = _output(executable.resolve().with_name("python"), "-c", _PRINT_VERSIONS)
     if grpc_transport is None:
-        return Router("Tokenway", (str(executable), "serve"), version)
+        return Router(TOKENWAY, (str(executable), "serve"), version)
     command = (str(executable), "serve", "--grpc-transport", grpc_transport)
-    return Router("Tokenway", command, f"{version} on the {grpc_transport} transport")
+    return Router(TOKENWAY, command, f"{version} on the {grpc_transport} transport")
 
 
 def find_smg(path: str | None = None) -> Router:
     executable = _executable(path or _install_smg())
     version = _output(executable, "--version").removeprefix("smg ")
-    return Router("SMG", (str(executable), "launch"), version)
+    return Router(SMG, (str(executable), "launch"), version)
+
+
+def floor() -> Router:
+    return Router(FLOOR, (sys.executable, "-P", str(Path(__file__).with_name("floor.py"))), "")
 
 
 def _install_smg() -> Path:

@@ -8,12 +8,11 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-import aiohttp
 import psutil
 
 from benchmark.command import positive, run_or_exit
 from benchmark.routers import SMG_VERSION, find_smg, find_tokenway
-from benchmark.servers import MODEL_NAME, Router, start_router, start_simulator
+from benchmark.servers import MODEL_NAME, Router, has_workers, start_router, start_simulator
 from tokenway.hub import DEFAULT_MODEL, locate
 from tokenway.options import ConfigError, bounded
 from tokenway.replay.live import replay_live
@@ -91,7 +90,7 @@ async def _replay(
         if router.name == "SMG":
             flags += ["--worker-warmup-secs", str(round(_SMG_WARM_UP_SECONDS / settings.speedup))]
         server = await stack.enter_async_context(start_router(router, model, flags))
-        await server.process.wait_until(partial(_has_workers, server.url, len(workers)))
+        await server.process.wait_until(partial(has_workers, server.url, len(workers)))
         # So that the router has a load report from each.
         await asyncio.sleep(int(interval) + 1)
         psutil.cpu_percent()
@@ -101,12 +100,6 @@ async def _replay(
         print(f"{router.name}: {len(result.errors)} requests failed; one: {result.errors[0]}")
     result.name, result.workers = router.name, settings.workers
     return result
-
-
-async def _has_workers(url: str, count: int) -> bool:
-    """A router calls itself ready as soon as it has one."""
-    async with aiohttp.request("GET", url + "/workers") as response:
-        return sum(worker["is_healthy"] for worker in (await response.json())["workers"]) == count
 
 
 def _worker_flags(trace: Sequence[Record], settings: ReplaySettings) -> list[str]:

@@ -75,6 +75,12 @@ async def start_router(
         yield Server(process, url, port, ready_seconds, f"http://{LOOPBACK}:{metrics_port}/metrics")
 
 
+async def has_workers(url: str, count: int) -> bool:
+    """A router calls itself ready as soon as it has one."""
+    async with aiohttp.request("GET", url + "/workers") as response:
+        return sum(worker["is_healthy"] for worker in (await response.json())["workers"]) == count
+
+
 async def _accepts_connections(port: int) -> bool:
     try:
         _, writer = await asyncio.open_connection(LOOPBACK, port)

@@ -6,10 +6,11 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 from benchmark.errors import BenchmarkError
-from benchmark.through_router import record, stream_chunks
+from benchmark.replies import stream_chunks
 
 from stress.chaos.mix import Case
 from stress.chaos.transcript import Transcript, transcribe
+from stress.sessions import record
 
 # Several times the longest fault, so that a router may also just wait for a frozen worker.
 _PATIENCE_SECONDS = 20

@@ -9,7 +9,6 @@ from pathlib import Path
 import aiohttp
 from benchmark.load import share_out, together
 from benchmark.servers import MODEL_NAME, Router, Server, start_router
-from benchmark.through_router import open_session
 
 from stress.chaos.client import ask, hang_up
 from stress.chaos.fleet import SILENCE_LIMIT_SECONDS, Fleet, start_fleet
@@ -18,6 +17,7 @@ from stress.chaos.outcome import Mishap, Outcome
 from stress.chaos.plan import Plan, Step, Strike
 from stress.chaos.transcript import Transcript, first_difference
 from stress.holdings import idle_holdings, list_workers, read_metric, settled_holdings
+from stress.sessions import open_session
 
 _CLIENTS = 64
 _RECOVERY_SECONDS = 15

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from benchmark.report import table
+from benchmark.report.cells import table
 
 from stress.chaos.outcome import Outcome
 

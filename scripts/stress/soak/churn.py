@@ -14,9 +14,9 @@ from benchmark.errors import BenchmarkError
 from benchmark.load import share_out
 from benchmark.prompts import Prompts
 from benchmark.servers import Router, start_router, start_simulator
-from benchmark.through_router import open_session
 
 from stress.holdings import Holdings, idle_holdings, settled_holdings
+from stress.sessions import open_session
 from stress.soak.chat import CHAT_PATH, chat_body
 
 _CLIENTS = 32

@@ -7,7 +7,7 @@ import sys
 
 from benchmark.command import positive, run_or_exit
 from benchmark.prompts import Prompts
-from benchmark.report import megabytes, table
+from benchmark.report.cells import megabytes, table
 from benchmark.routers import find_tokenway
 
 from stress.soak.churn import Churn, churn

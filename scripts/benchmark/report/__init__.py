@@ -1,0 +1,1 @@
+"""Writes results as Markdown. Each figure is the median over the rounds."""
