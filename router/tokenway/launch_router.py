@@ -47,7 +47,7 @@ class RouterArgs(RouterConfig):
 
 
 def launch_router(args: RouterArgs | argparse.Namespace) -> None:
-    """Serve until SIGTERM or SIGINT. It starts no process, so a daemon process can call it.
+    """Serve until SIGTERM or SIGINT. It uses no multiprocessing, so a daemon can call it.
 
     The environment, and then the file `args.config`, fill in what `args` leaves at its default.
     """

@@ -8,7 +8,13 @@ import resource
 import signal
 import threading
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 from dataclasses import dataclass
 
 import uvloop
@@ -16,16 +22,24 @@ import uvloop
 from tokenway.api.access import warn_if_exposed
 from tokenway.api.app import HANDLERS, make_app
 from tokenway.api.exchanges import OpenExchanges
-from tokenway.api.listening import Listener, listen
-from tokenway.config import DEFAULT_PROMETHEUS_PORT, RouterConfig
+from tokenway.api.listening import Listener, listen, log_ports
+from tokenway.config import RouterConfig
 from tokenway.discovery import discover_workers
 from tokenway.fleet.registry import Registry
 from tokenway.fleet.reports import follow_reports
 from tokenway.observability.exporting import open_tracing
 from tokenway.observability.logs import configure_logging
 from tokenway.observability.metrics import Metrics
-from tokenway.options import ConfigError
+from tokenway.observability.scraping import serve_metrics
 from tokenway.policies import make_selector
+from tokenway.processes.metrics import report_to_parent
+from tokenway.processes.seat import Seat
+from tokenway.processes.supervisor import Supervisor, open_processes
+from tokenway.sharing.announcing import AnnouncingSelector
+from tokenway.sharing.catching_up import CatchingUp
+from tokenway.sharing.hearing import Hearing
+from tokenway.sharing.peers import open_peers
+from tokenway.sharing.roster import Roster
 from tokenway_pipeline.admission import Admission
 from tokenway_pipeline.dispatch.retrying import Retries
 from tokenway_pipeline.run import Pipeline
@@ -51,8 +65,17 @@ class Router:
     def url(self) -> str:
         return self.listener.url
 
+    async def is_ready(self) -> bool:
+        return self.registry.is_ready() and not self.exchanges.draining
+
+    async def stop(self) -> None:
+        self.pipeline.traffic.abort_all()
+        await self.drain(_FAREWELL_SECONDS)
+
     async def drain(self, seconds: float | None) -> None:
         """Take no new request, and give the open ones this long to finish."""
+        if not self.exchanges.draining:
+            logger.info("finishing %d open requests", len(self.exchanges.clients))
         self.exchanges.draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -65,7 +88,7 @@ def run_router(config: RouterConfig) -> None:
 
     async def serve() -> None:
         with stop_signals() as signals:
-            async with open_router(config) as router:
+            async with open_service(config) as router:
                 await serve_until_signalled(router, signals, config)
 
     set_up_process(config)
@@ -99,34 +122,41 @@ def stop_signals() -> Iterator[asyncio.Queue[int]]:
 
 
 async def serve_until_signalled(
-    router: Router, signals: asyncio.Queue[int], config: RouterConfig
+    router: Router | Supervisor, signals: asyncio.Queue[int], config: RouterConfig
 ) -> None:
     """SIGTERM lets open requests finish. Ctrl-C, or a second signal, aborts them at once."""
     if await signals.get() == signal.SIGTERM:
-        logger.info("finishing %d open requests", len(router.exchanges.clients))
         draining = asyncio.create_task(router.drain(config.shutdown_grace_period_secs or None))
         impatience = asyncio.create_task(signals.get())
         await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
         draining.cancel()
         impatience.cancel()
-    router.pipeline.traffic.abort_all()
-    await router.drain(_FAREWELL_SECONDS)
+    await router.stop()
+
+
+def open_service(config: RouterConfig) -> AbstractAsyncContextManager[Router | Supervisor]:
+    return open_processes(config) if config.processes > 1 else open_router(config)
 
 
 @asynccontextmanager
-async def open_router(config: RouterConfig) -> AsyncIterator[Router]:
+async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIterator[Router]:
+    """Serves in this process. It has a `seat` if it is one of several."""
     config.check()
     selector, tls = make_selector(config), config.server_tls()
     warn_if_exposed(config)
     async with AsyncExitStack() as stack:
+        peers = seat.peers if seat else await stack.enter_async_context(open_peers(config))
+        if peers.mesh.links:
+            selector = AnnouncingSelector(selector, peers.mesh)
         registry = await stack.enter_async_context(Registry(config))
+        roster = Roster(registry, peers)
         await stack.enter_async_context(follow_reports(registry, selector, config))
         await stack.enter_async_context(discover_workers(registry, config))
         pipeline = Pipeline(
             fleet=registry,
             selector=selector,
             traffic=Traffic(),
-            admission=Admission(config.admission_settings()),
+            admission=seat.admission if seat else Admission(config.admission_settings()),
             retries=Retries(config.retry_settings()),
             time_limits=config.time_limits(),
             strict_outputs=config.strict_outputs,
@@ -138,31 +168,23 @@ async def open_router(config: RouterConfig) -> AsyncIterator[Router]:
             stack.callback(
                 asyncio.create_task(exchanges.keep_alive(config.sse_keepalive_secs)).cancel
             )
-        metrics_url = await _serve_metrics(config, metrics, stack)
-        app = make_app(config, pipeline, registry, metrics, exchanges, tracing)
+        if seat:
+            report_to_parent(metrics, peers)
+        metrics_url = None if seat else await serve_metrics(config, metrics.gather, stack)
+        app = make_app(config, pipeline, registry, metrics, exchanges, tracing, roster)
+        if isinstance(selector, AnnouncingSelector):
+            await CatchingUp(roster, Hearing(peers.mesh, registry, selector), selector).run()
         listener = await stack.enter_async_context(
-            listen(app, config.host, config.port, "--port", tls)
+            listen(app, config.host, config.port, "--port", tls, seat.sockets if seat else ())
         )
         grpc_port = config.grpc_port
         if grpc_port is not None:
             from tokenway.api.grpc_door.server import listen_grpc
 
-            door = listen_grpc(config, app[HANDLERS], grpc_port)
+            door = listen_grpc(config, app[HANDLERS], grpc_port, shared=bool(seat))
             grpc_port = await stack.enter_async_context(door)
-            logger.info("serving gRPC on port %d", grpc_port)
-        logger.info("listening on %s", listener.url)
-        yield Router(listener, grpc_port, metrics_url, registry, pipeline, exchanges)
-
-
-async def _serve_metrics(
-    config: RouterConfig, metrics: Metrics, stack: AsyncExitStack
-) -> str | None:
-    port = DEFAULT_PROMETHEUS_PORT if config.prometheus_port is None else config.prometheus_port
-    try:
-        site = listen(metrics.app(), config.prometheus_host, port, "--prometheus-port")
-        return (await stack.enter_async_context(site)).url + "/metrics"
-    except ConfigError as error:
-        if config.prometheus_port is not None:
-            raise
-        logger.warning("serving no metrics: %s", error)
-        return None
+        if not seat:
+            log_ports(listener.url, grpc_port)
+        router = Router(listener, grpc_port, metrics_url, registry, pipeline, exchanges)
+        peers.questions.answer("ready", router.is_ready)
+        yield router

@@ -16,7 +16,14 @@ from tokenway.config import RouterConfig
 from tokenway.configuring.environment import ROUTER_PREFIX
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
-from tokenway.server import Router, open_router, serve_until_signalled, set_up_process, stop_signals
+from tokenway.processes.supervisor import Supervisor
+from tokenway.server import (
+    Router,
+    open_service,
+    serve_until_signalled,
+    set_up_process,
+    stop_signals,
+)
 
 DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
 
@@ -73,7 +80,7 @@ async def _run(config: RouterConfig, workers: list[list[str]]) -> int:
     async with AsyncExitStack() as stack:
         signals = stack.enter_context(stop_signals())
         children = [await stack.enter_async_context(_worker(flags)) for flags in workers]
-        router = await stack.enter_async_context(open_router(config))
+        router = await stack.enter_async_context(open_service(config))
         greeting = asyncio.create_task(_greet(router, has_key=bool(config.api_key)))
         serving = asyncio.create_task(serve_until_signalled(router, signals, config))
         exits = [asyncio.create_task(child.wait()) for child in children]
@@ -106,8 +113,8 @@ async def _worker(flags: list[str]) -> AsyncIterator[asyncio.subprocess.Process]
                 await child.wait()
 
 
-async def _greet(router: Router, *, has_key: bool) -> None:
-    while not router.registry.is_ready():
+async def _greet(router: Router | Supervisor, *, has_key: bool) -> None:
+    while not await router.is_ready():
         await asyncio.sleep(0.05)
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
     key = ' -H "Authorization: Bearer $KEY"' if has_key else ""

@@ -1,8 +1,13 @@
-"""Cuts a prompt into blocks, each with a key that stands for it and for all before it."""
+"""Cuts a prompt into blocks, each with a key that stands for it and for all before it.
+
+Routers tell each other these keys, so they must be the same in every process and release.
+"""
 
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, Self
+
+from xxhash import xxh3_64_intdigest
 
 # An id takes four bytes, and a token of text about as many.
 BYTES_PER_TOKEN = 4
@@ -37,7 +42,8 @@ class Cursor(NamedTuple):
     @classmethod
     def start(cls, adapter: str = "", salt: str = "") -> Self:
         """Engines share no prefix between LoRA adapters, or between cache salts."""
-        return cls(hash((adapter, salt)), 0, b"")
+        names = f"{len(adapter)}:{adapter}{salt}".encode(errors="surrogatepass")
+        return cls(xxh3_64_intdigest(names), 0, b"")
 
     @property
     def tokens(self) -> int:
@@ -53,6 +59,6 @@ class Cursor(NamedTuple):
             end = start + size * BYTES_PER_TOKEN
             if end > len(data):
                 return keys, Cursor(key, blocks, data[start:])
-            key = hash((key, data[start:end]))
+            key = xxh3_64_intdigest(data[start:end], key)
             keys.append(key)
             start, blocks = end, blocks + 1

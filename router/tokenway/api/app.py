@@ -21,6 +21,7 @@ from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.exporting import Tracing
 from tokenway.observability.metrics import Metrics
+from tokenway.sharing.roster import Roster
 from tokenway.status_page import StatusPage
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.run import Pipeline
@@ -47,10 +48,11 @@ def make_app(
     metrics: Metrics,
     exchanges: OpenExchanges,
     tracing: Tracing | None,
+    roster: Roster,
 ) -> web.Application:
-    status = StatusRoutes(registry, exchanges)
-    workers = WorkerRoutes(registry, config.worker_startup_timeout_secs)
-    controls = ControlRoutes(registry, pipeline)
+    status = StatusRoutes(registry, exchanges, roster.peers)
+    workers = WorkerRoutes(registry, roster, config.worker_startup_timeout_secs)
+    controls = ControlRoutes(registry, pipeline, roster.peers)
     page = StatusPage(config, registry, metrics)
     inference = {r: InferenceRoute(r, pipeline, metrics, exchanges, tracing) for r in Route}
 

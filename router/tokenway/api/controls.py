@@ -1,21 +1,20 @@
 """The routes with which a trainer aborts, pauses, flushes and watches the fleet."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Literal, TypeVar
+from typing import Literal
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tokenway.api.responses import json_response, read_body
+from tokenway.fleet.asking import ask_all
 from tokenway.fleet.engine_metrics import join_metrics
-from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
-from tokenway_pipeline.errors import FieldError, WorkerError
+from tokenway.sharing.peers import Peers
+from tokenway.sharing.steering import Steering
+from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.protocols.common import Body
 from tokenway_pipeline.run import Pipeline
-
-T = TypeVar("T")
 
 
 class AbortBody(Body):
@@ -30,10 +29,9 @@ class PauseBody(Body):
 
 
 class ControlRoutes:
-    def __init__(self, registry: Registry, pipeline: Pipeline) -> None:
+    def __init__(self, registry: Registry, pipeline: Pipeline, peers: Peers) -> None:
         self._registry = registry
-        self._traffic = pipeline.traffic
-        self._selector = pipeline.selector
+        self._steering = Steering(registry, pipeline, peers)
 
     async def abort(self, request: web.Request) -> web.Response:
         body, headers = await read_body(request, AbortBody)
@@ -43,29 +41,23 @@ class ControlRoutes:
         """For both doors. Gives the number of requests."""
         if not body.abort_all and not body.rid:
             raise FieldError("rid", "give the request's id, or abort_all")
-        return await self._abort_all() if body.abort_all else self._traffic.abort(body.rid)
+        steering = self._steering
+        return sum(await (steering.abort_all() if body.abort_all else steering.abort(body.rid)))
 
     async def pause(self, request: web.Request) -> web.Response:
         body, headers = await read_body(request, PauseBody)
-        was_paused = self._traffic.paused
-        self._traffic.pause()
-        if body.mode == "abort" and not was_paused:
-            await self._abort_all()
-        while body.mode == "wait" and any(member.load for member in self._registry.members):
-            await asyncio.sleep(0.02)
+        await self._steering.pause(body.mode)
         return json_response({"status": "paused"}, headers=headers)
 
     async def resume(self, _: web.Request) -> web.Response:
-        _described, failures = await self._ask_all(self._registry.describe, only_alive=True)
-        self._selector.forget_prefixes()
-        self._traffic.resume()
+        failures = await self._steering.resume()
         members = self._registry.members
         versions = {member.worker.url: member.worker.profile.weight_version for member in members}
         return json_response({"status": "running", "weight_versions": versions, "failed": failures})
 
     async def flush_cache(self, _: web.Request) -> web.Response:
-        flushed, failures = await self._ask_all(lambda member: member.adapter.flush_cache())
-        self._selector.forget_prefixes()
+        flushed, failures = await ask_all(self._registry.members, lambda m: m.adapter.flush_cache())
+        await self._steering.forget_prefixes()
         body = {
             "status": "failed" if failures else "success",
             "workers_flushed": len(flushed),
@@ -76,7 +68,7 @@ class ControlRoutes:
 
     async def loads(self, _: web.Request) -> web.Response:
         members = self._registry.members
-        loads, failures = await self._ask_all(lambda member: member.adapter.loads())
+        loads, failures = await ask_all(members, lambda member: member.adapter.loads())
         workers = [
             {
                 "worker": member.worker.url,
@@ -90,35 +82,11 @@ class ControlRoutes:
         return json_response({"workers": workers, "failed": failures})
 
     async def engine_metrics(self, _: web.Request) -> web.Response:
-        pages, _failures = await self._ask_all(lambda m: m.adapter.metrics(), only_alive=True)
+        members = self._registry.members
+        pages, _failures = await ask_all(members, lambda m: m.adapter.metrics(), only_alive=True)
         by_url = {member.worker.url: page for member, page in pages.items()}
         body = await asyncio.to_thread(join_metrics, by_url)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-
-    async def _abort_all(self) -> int:
-        tickets = self._traffic.abort_all()
-        busy = [member for member in self._registry.members if member.load]
-        await asyncio.gather(*(m.adapter.abort_all() for m in busy), return_exceptions=True)
-        for ticket in tickets:
-            await ticket.ended()
-        return len(tickets)
-
-    async def _ask_all(
-        self, ask: Callable[[Member], Awaitable[T]], *, only_alive: bool = False
-    ) -> tuple[dict[Member, T], list[dict[str, str]]]:
-        answers: dict[Member, T] = {}
-        failures = []
-
-        async def ask_one(member: Member) -> None:
-            try:
-                answers[member] = await ask(member)
-            except WorkerError as error:
-                failures.append({"worker": member.worker.url, "error": error.message})
-
-        members = self._registry.members
-        asked = [m for m in members if m.worker.health.answers_probes or not only_alive]
-        await asyncio.gather(*map(ask_one, asked))
-        return answers, failures
 
 
 def _tokens_in_use(ranks: list[dict[str, object]]) -> int:

@@ -8,13 +8,15 @@ from aiohttp import web
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.responses import json_response
 from tokenway.fleet.registry import Registry
+from tokenway.sharing.peers import Peers
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation import find_pool
 from tokenway_pipeline.preparation.loras import UnknownLoraError, lora_in_model
 
 
 class StatusRoutes:
-    def __init__(self, registry: Registry, exchanges: OpenExchanges) -> None:
+    def __init__(self, registry: Registry, exchanges: OpenExchanges, peers: Peers) -> None:
+        self._peers = peers
         self._exchanges = exchanges
         self._registry = registry
         self._started = int(time.time())
@@ -27,7 +29,7 @@ class StatusRoutes:
 
     async def readiness(self, _: web.Request) -> web.Response:
         members = self._registry.members
-        ready = self.is_ready()
+        ready = self.is_ready() and all(await self._peers.readiness_of_processes())
         body = {
             "status": "ready" if ready else "not ready",
             "healthy_workers": sum(member.worker.healthy for member in members),

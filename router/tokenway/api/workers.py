@@ -1,7 +1,6 @@
 """The routes that list, add and remove workers."""
 
 import asyncio
-from time import monotonic
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
@@ -10,12 +9,10 @@ from pydantic import Field
 from tokenway.api.responses import json_response, read_body
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
+from tokenway.sharing.roster import Roster
 from tokenway_pipeline.errors import FieldError, TokenwayError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.protocols.common import Body, Count
-
-# A worker that refuses connections is given this long to open its port.
-_UNREACHABLE_SECONDS = 3.0
 
 
 class WorkerSpec(Body):
@@ -26,8 +23,9 @@ class WorkerSpec(Body):
 
 
 class WorkerRoutes:
-    def __init__(self, registry: Registry, startup_timeout: float) -> None:
+    def __init__(self, registry: Registry, roster: Roster, startup_timeout: float) -> None:
         self._registry = registry
+        self._roster = roster
         self._startup_timeout = startup_timeout
 
     async def list(self, _: web.Request) -> web.Response:
@@ -48,23 +46,20 @@ class WorkerRoutes:
             member = self._registry.add(spec.url, role, spec.bootstrap_port, spec.api_key)
         except ValueError as error:
             raise FieldError("url", str(error)) from None
-        if not await self._becomes_routable(member):
-            if not was_known:
-                self._registry.remove(member)
-            message = f"{spec.url} is not routable: {member.problem}"
-            raise TokenwayError(503, message, param="url", code="worker_not_routable")
+        # Shielded, or a client that hangs up would leave the worker with this process alone.
+        await asyncio.shield(self._admit(member, spec, was_known))
         return json_response({**describe_worker(member), "worker_id": member.id}, headers=headers)
 
     async def delete(self, request: web.Request) -> web.Response:
-        return self._remove(request.match_info["id"])
+        return await self._remove(request.match_info["id"])
 
     async def delete_by_url(self, request: web.Request) -> web.Response:
         spec, _ = await read_body(request, WorkerSpec)
-        return self._remove(spec.url)
+        return await self._remove(spec.url)
 
-    def _remove(self, id_or_url: str) -> web.Response:
+    async def _remove(self, id_or_url: str) -> web.Response:
         member = self._find(id_or_url)
-        self._registry.remove(member)
+        await self._roster.remove(member)
         return json_response({"status": "removed", "id": member.id, "url": member.worker.url})
 
     def _find(self, id_or_url: str) -> Member:
@@ -73,14 +68,13 @@ class WorkerRoutes:
             raise TokenwayError(404, f"no worker has the id or URL {id_or_url[:200]!r}")
         return member
 
-    async def _becomes_routable(self, member: Member) -> bool:
-        began = monotonic()
-        while not member.worker.health.answers_probes:
-            patience = _UNREACHABLE_SECONDS if member.unreachable else self._startup_timeout
-            if monotonic() - began > min(patience, self._startup_timeout):
-                return False
-            await asyncio.sleep(0.01)
-        return True
+    async def _admit(self, member: Member, spec: WorkerSpec, was_known: bool) -> None:
+        if not await self._roster.becomes_routable(spec.url, self._startup_timeout):
+            if not was_known:
+                self._registry.remove(member)
+            message = f"{spec.url} is not routable: {member.problem}"
+            raise TokenwayError(503, message, param="url", code="worker_not_routable")
+        await self._roster.share(member, None if was_known else spec.api_key, self._startup_timeout)
 
 
 def describe_worker(member: Member) -> dict[str, Any]:

@@ -32,6 +32,10 @@ class Address:
             raise ValueError(wrong)
         return cls(parts.scheme, host, port)
 
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
+
     @property
     def is_http(self) -> bool:
         return self.scheme.startswith("http")

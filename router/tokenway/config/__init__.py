@@ -14,6 +14,7 @@ from tokenway.config.model import ModelFlags
 from tokenway.config.observing import DEFAULT_PROMETHEUS_PORT, ObservingFlags
 from tokenway.config.retries import RetryFlags
 from tokenway.config.routing import RoutingFlags
+from tokenway.config.sharing import SharingFlags
 from tokenway.config.workers import WorkerFlags
 
 __all__ = ["DEFAULT_PROMETHEUS_PORT", "RouterConfig"]
@@ -31,6 +32,7 @@ class RouterConfig(
     RoutingFlags,
     DiscoveryFlags,
     WorkerFlags,
+    SharingFlags,
     ListeningFlags,
 ):
     def check(self) -> None:

@@ -20,7 +20,6 @@ class Member:
     connection: Connection
     worker: Worker
     given_bootstrap_port: int | None
-    id: str = field(default_factory=lambda: str(uuid.uuid4()))
     # What selection chooses among: `worker` itself, or with --dp-aware each of its ranks.
     targets: list[Worker] = field(default_factory=list)
     description: Description | None = None
@@ -34,8 +33,18 @@ class Member:
         return self.connection.adapter
 
     @property
+    def id(self) -> str:
+        """Made from its address, so that every process and replica gives it the same one."""
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, str(self.address)))
+
+    @property
     def load(self) -> int:
         return sum(target.load for target in self.targets)
+
+    @property
+    def own_load(self) -> int:
+        """Without the requests of other processes and replicas."""
+        return sum(target.load - target.peer_load for target in self.targets)
 
     def forget_prefixes(self) -> None:
         for target in self.targets:

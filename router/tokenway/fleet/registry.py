@@ -144,7 +144,7 @@ class Registry:
         self.pools = {name: pool for name, pool in self._known_pools.items() if pool.workers}
 
     async def _close_when_idle(self, member: Member) -> None:
-        while member.load:
+        while member.own_load:
             await asyncio.sleep(0.2)
         await member.connection.close()
         del self._tasks[member]

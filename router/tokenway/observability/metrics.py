@@ -1,17 +1,10 @@
 """Prometheus metrics. No label holds text from a client."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 
-from aiohttp import web
-from prometheus_client import (
-    CONTENT_TYPE_PLAIN_0_0_4,
-    CollectorRegistry,
-    Metric,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
 from tokenway.fleet.registry import Registry
 from tokenway.observability.collectors import Counter, Histogram
@@ -28,6 +21,7 @@ _LAG_PROBE_SECONDS = 0.25
 class Metrics:
     def __init__(self, fleet: Registry, pipeline: Pipeline) -> None:
         self.generating: set[Generating] = set()
+        self.of_all_processes: Callable[[], Awaitable[list[Metric]]] | None = None
         self.requests = Counter(
             "tokenway_requests",
             "Finished requests. A broken stream has its error's status; a hang-up has 499.",
@@ -93,6 +87,10 @@ class Metrics:
 
     async def gather(self) -> list[Metric]:
         """All that `/metrics` and the status page show."""
+        return await self.of_all_processes() if self.of_all_processes else self.collect()
+
+    def collect(self) -> list[Metric]:
+        """This process's own."""
         self.tokens.counts["completion"] += sum(job.take_new_tokens() for job in self.generating)
         return list(self._registry.collect())
 
@@ -102,21 +100,3 @@ class Metrics:
             due = perf_counter() + _LAG_PROBE_SECONDS
             await asyncio.sleep(_LAG_PROBE_SECONDS)
             lag.observe(max(0.0, perf_counter() - due))
-
-    def app(self) -> web.Application:
-        async def scrape(_: web.Request) -> web.Response:
-            headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-            body = generate_latest(_Gathered(await self.gather()))
-            return web.Response(body=body, headers=headers)
-
-        app = web.Application()
-        app.add_routes([web.get("/metrics", scrape), web.get("/metrics/", scrape)])
-        return app
-
-
-class _Gathered(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> list[Metric]:
-        return self._families

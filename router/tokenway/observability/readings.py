@@ -29,7 +29,7 @@ class WorkerReadings(Collector):
         for member in self._fleet.members:
             names, ranks = [member.worker.url, member.worker.role.value], member.targets
             healthy.add_metric(names, member.worker.healthy)
-            load.add_metric(names, member.load)
+            load.add_metric(names, member.own_load)
             tokens.add_metric([*names, "prompt"], sum(rank.prompt_tokens for rank in ranks))
             tokens.add_metric([*names, "cached"], sum(rank.cached_tokens for rank in ranks))
         yield from (healthy, load, tokens)

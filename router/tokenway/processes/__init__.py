@@ -1,0 +1,1 @@
+"""Serves one port from several processes. See docs/scaling.md."""

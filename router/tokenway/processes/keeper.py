@@ -1,0 +1,147 @@
+"""Keeps one process running on one share of the port."""
+
+import asyncio
+import itertools
+import logging
+import pickle
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from tokenway.config import RouterConfig
+from tokenway.processes.admission import Board
+from tokenway.processes.pipe import Pipe
+from tokenway.processes.seat import Orders
+from tokenway.sharing.mesh import Gone
+from tokenway.sharing.peers import Peers
+
+logger = logging.getLogger(__name__)
+
+# Not multiprocessing, which a daemon process may not use, and which would import a trainer's
+# main module again. The parent's path finds this package, and the user's policy.
+_CHILD_MAIN = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from tokenway.processes.child import main
+main(pickle.load(sys.stdin.buffer))
+"""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_serial_numbers = itertools.count()
+
+
+class Keeper:
+    def __init__(
+        self,
+        config: RouterConfig,
+        peers: Peers,
+        board: Board,
+        seat: int,
+        sockets: list[socket.socket],
+    ) -> None:
+        self._config = config
+        self._peers = peers
+        self._board = board
+        self._seat = seat
+        self._sockets = sockets
+        self._process: asyncio.subprocess.Process | None = None
+        self._stopping = asyncio.Event()
+        self._reports = asyncio.Queue[str | None]()
+        self.name: str | None = None  # of its process, while there is one
+        # What kept its first process from serving, if anything.
+        self.first_start: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+
+    def report_start(self, problem: str | None) -> None:
+        self._reports.put_nowait(problem)
+
+    def stop(self, signal_number: int) -> None:
+        self._stopping.set()
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                self._process.send_signal(signal_number)
+
+    async def run(self) -> None:
+        pause = _FIRST_PAUSE
+        while not self._stopping.is_set():
+            try:
+                problem = await self._run_one()
+            except OSError as error:
+                problem = f"--processes: cannot start a process: {error}"
+            if problem is None:
+                pause = _FIRST_PAUSE
+            elif not self.first_start.done():
+                self.first_start.set_result(problem)
+                break
+            elif not self._stopping.is_set():
+                logger.error("a process did not start, and is tried again: %s", problem)
+                self._turn_connections_away()
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), 0 if problem is None else pause)
+        self._turn_connections_away()
+
+    async def _run_one(self) -> str | None:
+        """Why it never served, if it did not."""
+        self._reports = reports = asyncio.Queue()
+        async with self._child() as (process, pipe):
+            pipe.closed.add_done_callback(
+                lambda _: reports.put_nowait("--processes: a process ended while it was starting")
+            )
+            if problem := await reports.get():
+                return problem
+            if not self.first_start.done():
+                self.first_start.set_result(None)
+            status = await process.wait()
+        if not self._stopping.is_set():
+            logger.warning("process %d ended with status %d, and is replaced", process.pid, status)
+        return None
+
+    @asynccontextmanager
+    async def _child(self) -> AsyncIterator[tuple[asyncio.subprocess.Process, Pipe]]:
+        mesh, serial = self._peers.mesh, f"{next(_serial_numbers):08d}"
+        name, (ours, theirs) = f"{mesh.router}{serial}/", socket.socketpair()
+        pipe = await Pipe.open(ours, mesh, name)
+        try:
+            with theirs:
+                self._process = process = await self._spawn(serial, theirs)
+            self.name = name
+            if self._stopping.is_set():
+                process.kill()
+            yield process, pipe
+        finally:
+            if self._process is not None:
+                with suppress(ProcessLookupError):
+                    self._process.kill()
+                await self._process.wait()
+            pipe.close()
+            self._process = self.name = None
+            self._board.clear(self._seat)
+            mesh.proclaim(Gone(name))
+
+    async def _spawn(self, serial: str, pipe: socket.socket) -> asyncio.subprocess.Process:
+        orders = Orders(
+            self._config,
+            self._peers.mesh.router,
+            self._peers.router_started,
+            serial,
+            self._seat,
+            pipe.fileno(),
+            self._board.descriptor,
+            [held.fileno() for held in self._sockets],
+        )
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", _CHILD_MAIN),
+            stdin=asyncio.subprocess.PIPE,
+            pass_fds=[orders.pipe, orders.board, *orders.sockets],
+            start_new_session=True,  # Ctrl-C reaches the parent alone.
+        )
+        assert process.stdin is not None
+        process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(orders))
+        process.stdin.close()
+        return process
+
+    def _turn_connections_away(self) -> None:
+        """The other processes get them, until one listens on these sockets again."""
+        for held in self._sockets:
+            with suppress(OSError):
+                held.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,93 @@
+"""Keeps the registry in step with the workers that were added and removed through the API.
+
+Workers from flags and from discovery never enter the ledger: every process has its own source.
+"""
+
+import asyncio
+import logging
+from time import monotonic
+
+from tokenway.fleet.member import Member
+from tokenway.fleet.registry import Registry
+from tokenway.sharing.ledger import Entries, Entry
+from tokenway.sharing.peers import Peers
+
+logger = logging.getLogger(__name__)
+
+# A worker that refuses connections is given this long to open its port.
+_UNREACHABLE_SECONDS = 3.0
+
+
+class Roster:
+    def __init__(self, registry: Registry, peers: Peers) -> None:
+        self._registry = registry
+        self.peers = peers
+        self._ledger = peers.ledger
+        self._applied: dict[str, Entry] = {}  # the entries that stand behind a member
+        for address, entry in self._ledger.workers.items():
+            self._apply(address, entry)
+        self._ledger.at_worker_change.append(self._apply)
+        peers.mesh.at_beat.append(self._strike_out_vanished)
+        peers.questions.answer("reach", self.becomes_routable)
+
+    async def share(self, member: Member, api_key: str | None, seconds: float) -> None:
+        """Returns when every peer can route to it, or has tried for so long."""
+        address, worker = str(member.address), member.worker
+        if known := self._applied.get(address):
+            api_key = known.api_key
+        entry = self._applied[address] = Entry(
+            self._ledger.next_stamp(address),
+            url=worker.url,
+            worker_type=worker.role,
+            bootstrap_port=member.given_bootstrap_port,
+            has_api_key=api_key is not None,
+            api_key=api_key,
+        )
+        self._ledger.write(Entries({address: entry}))
+        await self.peers.questions.ask("reach", address, seconds)
+
+    async def remove(self, member: Member) -> None:
+        """Returns when no peer routes to it."""
+        self._registry.remove(member)
+        self._strike_out(str(member.address))
+        await self.peers.questions.ask("reach", str(member.address), 0)
+
+    async def becomes_routable(self, url: str, seconds: float) -> bool:
+        began = monotonic()
+        while not (member := self._registry.find(url)) or not member.worker.health.answers_probes:
+            patience = _UNREACHABLE_SECONDS if not member or member.unreachable else seconds
+            if monotonic() - began >= min(patience, seconds):
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    def _apply(self, address: str, entry: Entry) -> None:
+        member, before = self._registry.find(address), self._applied.pop(address, None)
+        # What was said before this router started does not overrule its flags.
+        if member and not before and entry.stamp < self.peers.router_started:
+            return
+        if member and (entry.removed or not _describes(entry, member, before)):
+            self._registry.remove(member)
+        if entry.removed:
+            return
+        if entry.has_api_key and entry.api_key is None:
+            logger.warning("no running router knows the key of %s; register it anew", address)
+        try:
+            self._registry.add(entry.url, entry.worker_type, entry.bootstrap_port, entry.api_key)
+        except ValueError as error:
+            logger.warning("a worker in the shared list cannot be used: %s", error)
+        else:
+            self._applied[address] = entry
+
+    def _strike_out(self, address: str) -> None:
+        self._ledger.write(Entries({address: Entry(self._ledger.next_stamp(address), True)}))
+
+    def _strike_out_vanished(self) -> None:
+        """Discovery has removed a worker that was also registered through the API."""
+        for address in [address for address in self._applied if not self._registry.find(address)]:
+            self._strike_out(address)
+
+
+def _describes(entry: Entry, member: Member, before: Entry | None) -> bool:
+    has_same_key = before is None or before.api_key == entry.api_key
+    return member.worker.role is entry.worker_type and has_same_key

@@ -1,0 +1,81 @@
+"""Aborts, pauses and resumes the traffic of every peer. Each call returns when all have done it."""
+
+import asyncio
+
+from tokenway.backends.background import BackgroundCalls
+from tokenway.fleet.asking import Failures, ask_all
+from tokenway.fleet.registry import Registry
+from tokenway.sharing.peers import Peers
+from tokenway_pipeline.run import Pipeline
+
+
+class Steering:
+    def __init__(self, registry: Registry, pipeline: Pipeline, peers: Peers) -> None:
+        self._registry = registry
+        self._traffic = pipeline.traffic
+        self._selector = pipeline.selector
+        self._ledger = peers.ledger
+        self._background = BackgroundCalls()
+        everywhere = peers.questions.everywhere
+        self.abort = everywhere("abort", self._abort)
+        self.abort_all = everywhere("abort_all", self._abort_all)
+        self.forget_prefixes = everywhere("forget_prefixes", self._forget_prefixes)
+        self._settle_all = everywhere("settle", self._settle)
+        self._resume_all = everywhere("resume", self._resume)
+        self._ledger.at_pause_change.append(self._follow_ledger)
+        self._follow_ledger()
+
+    async def pause(self, mode: str) -> None:
+        was_paused = self._ledger.paused
+        self._ledger.write_pause(paused=True)
+        if mode == "abort" and not was_paused:
+            await self.abort_all()
+        else:
+            await self._settle_all(mode == "wait")
+
+    async def resume(self) -> Failures:
+        """Gives the workers whose weight version could not be read."""
+        # Shielded, or a client that hangs up would leave some peers paused and others not.
+        return await asyncio.shield(self._resume_and_record())
+
+    async def _resume_and_record(self) -> Failures:
+        failures, *_ = await self._resume_all()
+        self._ledger.write_pause(paused=False)
+        await self._settle_all(False)  # The next pause, on any peer, must find this entry there.
+        return failures
+
+    def _follow_ledger(self) -> None:
+        if self._ledger.paused:
+            self._traffic.pause()
+        elif self._traffic.paused:  # It was cut off when the others resumed.
+            self._background.start(self._resume_late())
+
+    async def _resume_late(self) -> None:
+        await self._resume()
+        if self._ledger.paused:
+            self._traffic.pause()
+
+    async def _abort(self, request_id: str) -> int:
+        return self._traffic.abort(request_id)
+
+    async def _abort_all(self) -> int:
+        tickets = self._traffic.abort_all()
+        busy = [member for member in self._registry.members if member.own_load]
+        await asyncio.gather(*(m.adapter.abort_all() for m in busy), return_exceptions=True)
+        for ticket in tickets:
+            await ticket.ended()
+        return len(tickets)
+
+    async def _settle(self, waits: bool) -> None:
+        while waits and self._traffic.paused and any(m.own_load for m in self._registry.members):
+            await asyncio.sleep(0.02)
+
+    async def _resume(self) -> Failures:
+        registry = self._registry
+        _described, failures = await ask_all(registry.members, registry.describe, only_alive=True)
+        self._selector.forget_prefixes()
+        self._traffic.resume()
+        return failures
+
+    async def _forget_prefixes(self) -> None:
+        self._selector.forget_prefixes()

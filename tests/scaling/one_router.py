@@ -1,0 +1,109 @@
+"""What two processes, and two replicas, must both do. A side has clients: `calls` and `waits`."""
+
+import asyncio
+
+from tests.support.peers import eventually
+from tests.support.routing import body, ids, route
+from tests.support.simulators import until
+
+ENDLESS = 4000
+SLOW = {"decode_step_seconds": 0.02, "context_length": 8192}
+
+
+async def listed(client, field="url"):
+    return [worker[field] for worker in (await client.get("/workers")).json["workers"]]
+
+
+async def loads_are(client, total):
+    async def are():
+        return sum(await listed(client, "load")) == total
+
+    await eventually(are)
+
+
+async def begin(client, workers, **fields):
+    """A request that runs until it is aborted."""
+    before = sum(len(worker.running) for worker in workers)
+    request = asyncio.create_task(client.whole("/generate", body([5, 6], ENDLESS, **fields)))
+    await until(lambda: sum(len(worker.running) for worker in workers) > before)
+    return request
+
+
+async def was_aborted(request):
+    return (await request)["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+async def share_the_worker_list(one, other, workers):
+    first, second = workers
+    added = await one.calls.whole("/workers", {"url": first.url})
+    assert (await route(other.calls, [1, 2]))["worker"] == first.url
+    await other.calls.whole("/workers", {"url": second.url})
+    assert (await other.calls.call("DELETE", f"/workers/{added['id']}")).status == 200
+    assert await listed(one.calls) == [second.url]
+    await one.calls.whole("/workers", {"url": first.url})
+    assert await listed(other.calls, "is_healthy") == [True, True]
+
+
+async def share_aborts_and_loads(one, other, workers):
+    for here, there in (one, other), (other, one):
+        request = await begin(here.waits, workers, rid="wanted")
+        await loads_are(there.calls, 1)
+        assert await there.calls.whole("/abort_request", {"rid": "wanted"}) == {"aborted": 1}
+        assert await was_aborted(request)
+        await loads_are(there.calls, 0)
+        await until(lambda: not any(worker.running for worker in workers))
+    requests = [await begin(side.waits, workers) for side in (one, other)]
+    assert await one.calls.whole("/abort_request", {"abort_all": True}) == {"aborted": 2}
+    assert all([await was_aborted(request) for request in requests])
+    await until(lambda: not any(worker.running for worker in workers))
+
+
+async def share_the_pause(one, other, workers):
+    running = await begin(other.waits, workers)
+    await one.calls.whole("/pause_generation", {})
+    assert await was_aborted(running)
+    held = asyncio.create_task(route(other.waits, [1, 2]))
+    await until_paused(other.calls)
+    await one.calls.whole("/continue_generation", {})
+    await held
+
+    finishing = asyncio.create_task(other.waits.whole("/generate", body([5, 6], 15)))
+    await until(lambda: any(worker.running for worker in workers) or finishing.done())
+    await one.calls.whole("/pause_generation", {"mode": "wait"})
+    assert not any(worker.running for worker in workers)
+    assert not await was_aborted(finishing)
+    await other.calls.whole("/continue_generation", {})
+
+
+async def until_paused(client):
+    """Until a request waits at the pause."""
+
+    async def waits():
+        return (await client.get("/status")).json["waiting_requests"]
+
+    await eventually(waits)
+
+
+async def share_prefixes(one, other):
+    for seed in range(3):
+        chosen = await route(one.calls, ids(seed))
+        await pass_news(one, other)
+        again = await route(other.calls, ids(seed))
+        assert (again["worker"], again["cached_tokens"]) == (chosen["worker"], 256)
+    await pass_news(other, one)
+    await one.calls.whole("/flush_cache", {})
+    assert (await route(other.calls, ids(0)))["cached_tokens"] == 0
+
+
+async def pass_news(sender, receiver):
+    """A load that has come and gone shows that all the sender's earlier news has arrived."""
+    request = asyncio.create_task(sender.waits.whole("/generate", body([7], ENDLESS, rid="news")))
+    await loads_are(sender.calls, 1)
+
+    async def is_aborted():
+        return (await receiver.calls.whole("/abort_request", {"rid": "news"}))["aborted"]
+
+    await eventually(is_aborted)
+    await request
+    await loads_are(sender.calls, 0)
+    await loads_are(receiver.calls, 0)
