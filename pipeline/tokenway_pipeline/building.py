@@ -9,7 +9,6 @@ import msgspec
 
 from tokenway_pipeline.engine import Bootstrap, EngineRequest, Finish, LogprobOptions
 from tokenway_pipeline.engine_http import RelayRequest
-from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.limits import MAX_SAMPLES
@@ -83,8 +82,11 @@ def _build_relay(relay: Relay, placement: Placement, trace: TraceContext) -> Cal
     """The client's fields go as they came, with only the router's own beside them."""
     first = placement.workers[0]
     headers = with_trace_context(relay.headers, trace) if trace else relay.headers
+    if first.profile.model_names:
+        request = RelayRequest(relay.route, _plain_body(relay, first), headers, ())
+        return Call(placement, (Leg(first, request),), {relay.id: relay.id})
     if not relay.route.generates:
-        body = msgspec.json.encode(_with_loras(relay, first)) if relay.loras else relay.body
+        body = msgspec.json.encode(_with_loras(relay)) if relay.loras else relay.body
         request = RelayRequest(relay.route, body, headers, ())
         return Call(placement, (Leg(first, request),), {})
     added: dict[str, Any] = {}
@@ -107,17 +109,25 @@ def _build_relay(relay: Relay, placement: Placement, trace: TraceContext) -> Cal
             added["stream_options"] = {"include_usage": True}
     legs = []
     for worker in placement.workers:
-        fields = _with_loras(relay, worker) if relay.loras else relay.fields
+        fields = _with_loras(relay) if relay.loras else relay.fields
         body = msgspec.json.encode({**fields, **added, **_ranks(relay, worker, first)})
         legs.append(Leg(worker, RelayRequest(relay.route, body, headers, abort_ids)))
     return Call(placement, tuple(legs), engine_ids)
 
 
-def _with_loras(relay: Relay, worker: Worker) -> Mapping[str, Any]:
-    """Each engine reads its own spelling, and would answer another with the base model."""
+def _plain_body(relay: Relay, worker: Worker) -> bytes:
+    """The router takes any name for its only model, and such a worker takes only its own."""
+    names, model = worker.profile.model_names, Fields(relay.fields)["model"]
+    if not relay.loras and model in names and "rid" not in relay.fields:
+        return relay.body
+    fields = {name: value for name, value in relay.fields.items() if name != "rid"}
+    model = relay.loras[0] if relay.loras else model if model in names else names[0]
+    return msgspec.json.encode({**fields, "model": model})
+
+
+def _with_loras(relay: Relay) -> Mapping[str, Any]:
+    """Each route reads its own spelling, and would answer another with the base model."""
     lora, fields = relay.loras[0], Fields(relay.fields)
-    if Feature.LORA_PATH not in worker.profile.features:
-        return {**relay.fields, "model": lora}
     if relay.route in (Route.GENERATE, Route.ENCODE):  # These have no `model`.
         return relay.fields if fields.is_on("lora_path") else {**relay.fields, "lora_path": lora}
     if fields["model"] == lora:

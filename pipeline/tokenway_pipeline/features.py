@@ -14,7 +14,10 @@ class Feature(Enum):
     LLGUIDANCE = "a worker with a tokenizer, whose grammar backend is llguidance"
     DEFERRED_GRAMMAR = "a worker that holds a grammar back until the reasoning ends"
     ENGINE_HTTP = "an http:// worker"
-    SEED = _EXTENDED.format("seed")
+    SGLANG = "an SGLang worker"
+    SGLANG_HTTP = "an http:// SGLang worker"
+    SGLANG_OR_VLLM_HTTP = "an http:// SGLang or vLLM worker"
+    SEED = "a grpc:// vLLM worker, " + _EXTENDED.format("seed")
     ROUTED_EXPERTS = _EXTENDED.format("routed-experts")
     INDEXER_TOPK = _EXTENDED.format("indexer top-k")
     SAMPLING_MASK = _EXTENDED.format("sampling-mask")

@@ -39,6 +39,8 @@ class Profile:
     loras: Mapping[str, str] | None = None
     pairing: str = ""  # equal for two workers that can hand over a KV cache; SGLang's is empty
     pairs_in_sequence: bool = False  # whether decode starts only when prefill has finished
+    # Only of a plain OpenAI-style server: the names that it takes as `model`, beside adapters'.
+    model_names: tuple[str, ...] = ()
 
 
 @dataclass(slots=True, eq=False)

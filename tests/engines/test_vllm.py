@@ -100,6 +100,9 @@ async def test_limits_are_those_of_the_engine(start_vllm):
     [
         ("return_routed_experts", asking(return_routed_experts=True)),
         ("return_hidden_states", asking(return_hidden_states=True)),
+        ("token_ids_logprob", asking(return_logprob=True, token_ids_logprob=[5])),
+        ("sampling_params.custom_params", asking(params={"custom_params": {"a": 1}})),
+        ("sampling_params.stream_interval", asking(params={"stream_interval": 4}, stream=True)),
         ("lora_path", asking(lora_path="tuned")),
     ],
 )

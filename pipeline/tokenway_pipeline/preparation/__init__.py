@@ -125,6 +125,8 @@ def _either_way(prepared: Prepared, as_relay: Callable[[], Prepared], pool: Pool
         prepared.warnings or not pool.can_serve(sample.needs.values(), relays=False, healthy=True)
     ):
         return relayed
+    if relayed.warnings:
+        return prepared
     if len(prepared.jobs) == 1 and isinstance(sample, Sample) and isinstance(relay, Relay):
         twin = replace(relay, id=prepared.id, id_is_unused=False)
         return replace(prepared, jobs=[replace(sample, relay=twin)])

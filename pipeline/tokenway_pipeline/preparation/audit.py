@@ -22,7 +22,7 @@ class Audit:
         """Sort the fields that the body's model does not declare."""
         for name, value in (body.model_extra or {}).items():
             if name in body.ENGINE_FIELDS:
-                if not _is_default(value, body.ENGINE_FIELDS[name]):
+                if not is_default(value, body.ENGINE_FIELDS[name]):
                     self.need(prefix + name, Feature.ENGINE_HTTP)
             elif name not in body.INERT_FIELDS:
                 self.warn(prefix + name, "ignored, since it is unknown to the router")
@@ -31,7 +31,7 @@ class Audit:
         return [f"{name}: {cause}" for name, cause in self.warnings.items()]
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def is_default(value: Any, default: Any) -> bool:
     if value is None or value in ("", {}) or value == default:
         return True
     # A batch can repeat the default for each of its prompts.

@@ -129,6 +129,8 @@ def _read_params(
     audit.review_extras(params, _PARAMS)
     if params.sampling_seed is not None:
         audit.need(_PARAMS + "sampling_seed", Feature.SEED)
+    if params.stream_interval not in (None, 1) and request.stream:
+        audit.need(_PARAMS + "stream_interval", Feature.SGLANG)
     length = Length(
         most=params.max_new_tokens,
         most_field=_PARAMS + "max_new_tokens",
@@ -190,6 +192,8 @@ def _logprob_options(
     if start > prompt_length:
         raise FieldError("logprob_start_len", f"is past the prompt's {prompt_length} tokens")
     prompt_start = start if 0 <= start < prompt_length else None
+    if token_ids:
+        audit.need("token_ids_logprob", Feature.SGLANG)
     if token_ids and prompt_start is not None:
         audit.warn("token_ids_logprob", "a gRPC worker scores these ids for the output only")
     return LogprobOptions(prompt_start, top, token_ids)

@@ -51,6 +51,8 @@ def lora_in_model(model: object, pool: Pool, *, guesses: bool) -> str | None:
         if model.startswith(base + ":"):
             return model[len(base) + 1 :].strip() or None
     if guesses and listed and model != _PLACEHOLDER_MODEL:
+        if any(model in worker.profile.model_names for worker in pool.workers):
+            return None
         return model.split(":", 1)[-1].strip() or None
     return None
 

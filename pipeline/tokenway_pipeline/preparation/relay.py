@@ -10,6 +10,7 @@ from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.ids import new_id
+from tokenway_pipeline.preparation.dialects import review_dialect
 from tokenway_pipeline.preparation.extras import check_experts_start
 from tokenway_pipeline.preparation.loras import Loras, lora_in_model, read_loras
 from tokenway_pipeline.preparation.prepared import (
@@ -63,8 +64,11 @@ def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: P
     rid = fields["rid"] if route.generates else None
     part_ids = _part_ids(rid)
     named = isinstance(rid, str) and rid != ""
-    needs = {} if route.generates else {route.value: Feature.SINGLE_HTTP}
-    if route.generates:
+    audit = review_dialect(fields, route, pool)
+    needs = audit.needs
+    if not route.generates:
+        needs.setdefault(route.value, Feature.SINGLE_HTTP)
+    else:
         _check_what_the_router_knows(fields, route, batch)
         if fields.is_on("return_outputs_via_store"):
             needs["return_outputs_via_store"] = Feature.OUTPUT_STORE
@@ -99,7 +103,7 @@ def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: P
         needs=needs,
         loras=loras,
     )
-    return Prepared(relay.id, [relay], stream, None, ())
+    return Prepared(relay.id, [relay], stream, None, audit.warning_texts())
 
 
 def _read_loras(fields: Fields, route: Route, pool: Pool) -> Loras:

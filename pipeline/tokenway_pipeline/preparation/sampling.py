@@ -67,6 +67,8 @@ def read_sampling(
         raise FieldError(prefix + "top_k", "must be at least 1, or -1 for no limit")
     if length.least:
         audit.need(length.least_field, Feature.MIN_TOKENS)
+    if fields.custom_params:
+        audit.need(prefix + "custom_params", Feature.SGLANG)
     if fields.stop_token_ids:
         check_ids(fields.stop_token_ids, prefix + "stop_token_ids", model)
     return Sampling(

@@ -23,8 +23,10 @@ GRPC_PROTOCOLS = {
     "vllm-grpc": "tokenway.backends.vllm_grpc.adapter:VllmGrpcAdapter",
 }
 HTTP_PROTOCOLS = {
+    "openai-http": "tokenway.backends.openai_http.adapter:OpenAIHttpAdapter",
     "sglang-http": "tokenway.backends.sglang_http.adapter:SglangHttpAdapter",
 }
+UNPAIRED_PROTOCOLS = frozenset({"openai-http"})  # These have no way to hand over a KV cache.
 
 
 class Connection:
@@ -54,7 +56,7 @@ class Connection:
                 changed = name != self.protocol
                 self.protocol, self.adapter = name, adapter
                 return changed
-        raise WorkerError(502, f"its protocol is none of these: {', '.join(self._protocols)}")
+        raise WorkerError(501, f"its protocol is none of these: {', '.join(self._protocols)}")
 
     async def close(self) -> None:
         await self._channel.close()

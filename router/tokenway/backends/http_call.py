@@ -31,8 +31,9 @@ class RelayCall:
         request: RelayRequest,
         headers: Mapping[str, str],
         listener: RelayListener,
-        send_aborts: Callable[[Sequence[str]], None],
+        send_aborts: Callable[[Sequence[str]], None] | None,
     ) -> None:
+        """Without `send_aborts`, only a closed connection stops the worker."""
         self._abort_ids = request.abort_ids
         self._send_aborts = send_aborts
         self._listener = listener
@@ -44,13 +45,17 @@ class RelayCall:
         if self._open:
             self._open = False
             self._task.cancel()
-            # The engine notices a closed connection only now and then.
-            self._send_aborts(self._abort_ids)
+            if self._send_aborts:  # SGLang notices a closed connection only now and then.
+                self._send_aborts(self._abort_ids)
 
     def abort(self) -> None:
-        if self._open:
+        loop = asyncio.get_running_loop()
+        if self._open and self._send_aborts:
             self._send_aborts(self._abort_ids)
-            asyncio.get_running_loop().call_later(_ABORT_AGAIN_SECONDS, self.abort)
+            loop.call_later(_ABORT_AGAIN_SECONDS, self.abort)
+        elif self._open:
+            self.cancel()
+            loop.call_soon(self._listener.on_error, WorkerError(503, "the request was aborted"))
 
     def pause(self) -> None:
         self._resumed = self._resumed or asyncio.get_running_loop().create_future()

@@ -31,7 +31,7 @@ class HttpChannel:
         self,
         request: RelayRequest,
         listener: RelayListener,
-        send_aborts: Callable[[Sequence[str]], None],
+        send_aborts: Callable[[Sequence[str]], None] | None,
     ) -> RelayCall:
         headers = for_worker(request.headers, with_credentials=self._passes_credentials)
         return RelayCall(self._session, request, headers, listener, send_aborts)

@@ -28,10 +28,8 @@ class SmgAdapter:
         return await self._channel.implements(self.service + "GetModelInfo")
 
     async def check_health(self, timeout: float) -> None:
-        request, reply = self.messages.HealthCheckRequest(), self.messages.HealthCheckResponse
-        answer = await self._channel.call(self.service + "HealthCheck", request, reply, timeout)
-        if not answer.healthy:
-            raise WorkerError(503, f"the worker says that it is unhealthy: {answer.message}")
+        reply = self.messages.HealthCheckResponse
+        await self._channel.check_health(self.service + "HealthCheck", reply, timeout)
 
     async def tokenizer_archive(self) -> bytes:
         return await download_tokenizer(self._channel.control, self.service + "GetTokenizer")

@@ -7,9 +7,11 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Protocol
 
+from tokenway.backends.connect import UNPAIRED_PROTOCOLS
 from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
 from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.model_files import ModelFileError
 
 logger = logging.getLogger(__name__)
@@ -91,13 +93,16 @@ class Monitor:
         try:
             if await member.connection.detect(config.health_check_timeout_secs):
                 self._unbroken = False
+            protocol, role = member.connection.protocol, member.worker.role
+            if protocol in UNPAIRED_PROTOCOLS and role is not Role.REGULAR:
+                raise WorkerError(501, f"its protocol, {protocol}, has no {role} workers")
             if not config.disable_health_check:
                 await member.adapter.check_health(config.health_check_timeout_secs)
             await self._describe(member, anew=not self._unbroken)
         except WorkerError as error:
             problem = error.message
             self._was_slow = error.status == 504
-            member.unreachable = "connect" in problem.lower()
+            member.unreachable = "connect" in problem.lower() or error.status == 501
         except ModelFileError as error:
             problem = f"its tokenizer cannot be loaded; give --tokenizer-path: {error}"
         except Exception as error:  # Whatever a worker answers, the watch must go on.

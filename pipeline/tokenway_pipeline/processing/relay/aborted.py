@@ -1,4 +1,4 @@
-"""The reply to a request that was aborted before any worker answered it."""
+"""The reply to a request that was aborted before any worker had finished answering it."""
 
 import time
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from tokenway_pipeline.errors import TokenwayError
 from tokenway_pipeline.preparation.prepared import Relay, Route
 from tokenway_pipeline.processing.choice import encode, sse
+from tokenway_pipeline.processing.relay.documents import parse
+from tokenway_pipeline.processing.relay.pieces import split_events
 
 
 def aborted_reply(relay: Relay, *, stream: bool) -> bytes:
@@ -20,6 +22,18 @@ def aborted_reply(relay: Relay, *, stream: bool) -> bytes:
         whole = _openai_reply(relay, stream)
         events = [whole]
     return b"".join([*map(sse, events), b"data: [DONE]\n\n"]) if stream else encode(whole)
+
+
+def aborted_ending(relay: Relay, latest_events: bytes) -> bytes:
+    """Ends the worker's stream under the worker's own id."""
+    event = _openai_reply(relay, stream=True)
+    del event["usage"]
+    for choice in event["choices"]:
+        choice.get("delta", {}).pop("role", None)  # Clients add the deltas up.
+    for _, payload in split_events(latest_events):
+        if payload and isinstance(last := parse(payload), dict):
+            event |= {key: last[key] for key in ("id", "created", "model") if key in last}
+    return sse(event) + b"data: [DONE]\n\n"
 
 
 def _response(relay: Relay, index: int) -> dict[str, Any]:

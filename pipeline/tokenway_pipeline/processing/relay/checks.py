@@ -45,7 +45,8 @@ class Sightings:
 
 @cache
 def _present(key: str) -> re.Pattern[bytes]:
-    return re.compile(rb'"%b(?:_(?:val_)?flat(?:_b64)?)?"\s*:\s*[^\sn]' % key.encode())
+    name = key.replace("response_", "(?:response_)?")  # vLLM's chats say `token_ids`.
+    return re.compile(rb'"%b(?:_(?:val_)?flat(?:_b64)?)?"\s*:\s*[^\sn]' % name.encode())
 
 
 def token_counts(route: Route, pieces: Iterable[bytes]) -> list[int]:

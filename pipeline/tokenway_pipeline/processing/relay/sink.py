@@ -7,7 +7,7 @@ from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.errors import TokenwayError, WorkerError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.preparation.prepared import Relay, Route
-from tokenway_pipeline.processing.relay.aborted import aborted_reply
+from tokenway_pipeline.processing.relay.aborted import aborted_ending, aborted_reply
 from tokenway_pipeline.processing.relay.checks import Sightings, token_counts
 from tokenway_pipeline.processing.relay.editor import Editor
 from tokenway_pipeline.processing.relay.pieces import EventCutter, PieceCutter
@@ -19,6 +19,7 @@ _DONE = b"data: [DONE]"
 
 class RelaySink(Sink):
     _editor: Editor
+    _aborts_by_hanging_up: bool
 
     def __init__(self, relay: Relay, reply: Reply) -> None:
         super().__init__(reply)
@@ -42,6 +43,7 @@ class RelaySink(Sink):
         super().begin(call, source)
         self._editor = Editor(self._relay, self.reply, call.engine_ids, pair=len(call.legs) > 1)
         self._owes_prefill = self._editor.merges
+        self._aborts_by_hanging_up = bool(call.legs[0].worker.profile.model_names)
 
     def head(self, role: Role, status: int, headers: Mapping[str, str], is_stream: bool) -> None:
         if role is Role.PREFILL:
@@ -157,6 +159,9 @@ class RelaySink(Sink):
                 self.reply.mismatch(self._relay.id, key, cause)
 
     def _finish_unanswered(self) -> None:
+        if self.has_shown and self._aborts_by_hanging_up and self._relay.route.generates:
+            self.reply.client.stream(aborted_ending(self._relay, b"".join(self._latest)))
+            return
         if self.has_shown:
             raise TokenwayError(
                 504, "the request was aborted, and the worker did not end its reply"

@@ -61,7 +61,7 @@ class SglangApiAdapter:
             sampling_defaults=settings.sampling_defaults(info.preferred_sampling_params),
             role=settings.role({"disaggregation_mode": server.disaggregation_mode}),
             profile=Profile(
-                features=features | {Feature.SEED},
+                features=features | {Feature.SEED, Feature.SGLANG},
                 weight_version=version,
                 context_length=self._context_length,
                 max_prompt_length=settings.positive(size - _PROMPT_MARGIN),

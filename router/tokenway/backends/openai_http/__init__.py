@@ -1,0 +1,1 @@
+"""Any other server with OpenAI's routes, such as vLLM's and llama.cpp's."""
