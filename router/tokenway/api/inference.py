@@ -29,7 +29,7 @@ class InferenceRoute:
         pipeline: Pipeline,
         metrics: Metrics,
         exchanges: OpenExchanges,
-        tracing: Tracing | None = None,
+        tracing: Tracing | None,
     ) -> None:
         self._route = route
         self._pipeline = pipeline
