@@ -1,0 +1,62 @@
+image:
+  # Built from deploy/Dockerfile, and pushed to a registry of yours.
+  repository: tokenway
+  # The chart's appVersion, if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+replicas: 1
+# In each replica. Each can use one core.
+processes: 1
+# The Valkey or Redis through which replicas share state. A URL with a password goes in the Secret.
+stateUrl: ""
+
+# A Secret of yours. Its keys become variables: TOKENWAY_API_KEY, TOKENWAY_ADMIN_API_KEY,
+# TOKENWAY_WORKER_API_KEY, TOKENWAY_STATE_URL, HF_TOKEN.
+secretName: ""
+
+# :: on an IPv6 cluster.
+host: 0.0.0.0
+port: 30000
+# 0 serves no gRPC.
+grpcPort: 0
+service:
+  type: ClusterIP
+  annotations: {}
+
+metrics:
+  # Lets Prometheus reach the port, and annotates the pods for it. The Service never exposes it.
+  enabled: true
+  port: 29000
+  # Needs the Prometheus Operator.
+  podMonitor: false
+
+# A selector turns discovery on. Give `selector`, or the other two.
+discovery:
+  selector: {}
+  prefillSelector: {}
+  decodeSelector: {}
+  # The release's, if empty. "*" is every namespace, and takes a ClusterRole.
+  namespace: ""
+  port: 30000
+  protocol: auto
+
+drain:
+  # A pod that must stop still takes requests for this long, while it leaves the Service.
+  delaySeconds: 5
+  # Then its open requests have this long to finish.
+  seconds: 180
+
+# Any other setting, as in a --config file.
+config: {}
+
+# By default a core and 512 MiB are requested for each process.
+resources: {}
+env: []
+volumes: []
+volumeMounts: []
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
