@@ -45,14 +45,14 @@ async def test_calls_reasoning_and_unknown_outputs(scripted):
     choice.prompt_token_ids.append(5)
     usage = pb.Usage(prompt_tokens=9, completion_tokens=4, cached_tokens=2)
     expected = pb.Reply(id="r", choices=[choice], usage=usage)
-    request = chat({"lora_path": "x"}, rid="r", json_schema='{"b": 1, "a": 2}')
+    request = chat({"cache_salt": "x"}, rid="r", json_schema='{"b": 1, "a": 2}')
 
     worker.script = lambda _: [json.dumps(WHOLE | ENVELOPE | {"usage": USAGE}).encode()]
     assert await ask(cluster, request) == await ask(cluster, request, stream=True) == expected
     assert (await ask(cluster, request).initial_metadata())["x-from-worker"] == "yes"
     sent = json.loads(worker.bodies[0])
     assert list(sent["response_format"]["json_schema"]["schema"]) == ["b", "a"]
-    assert sent["lora_path"] == "x"
+    assert sent["cache_salt"] == "x"
 
     parts = [{"delta": delta} for delta in DELTAS] + [{"finish_reason": "tool_calls", "odd": 1}]
     documents = [{"choices": [{"index": 0, **part}]} for part in parts]

@@ -25,6 +25,7 @@ WRONG = [
     (generate(extra_json='{"return_flat_raw_top_logprobs": 1}'), "return_flat_raw_top_logprobs"),
     (generate(extra_json='{"image_data": "x"}'), "image_data"),
     (generate(return_hidden_states="some"), "return_hidden_states"),
+    (generate(lora_path="unknown"), "lora_path"),
     (pb.ChatRequest(), "messages"),
     (chat(messages=[{"role": "robot", "content": ""}]), "messages[0].role"),
     (chat(messages=[{"role": "user"}]), "messages[0].content"),
