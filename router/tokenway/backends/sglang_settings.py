@@ -8,7 +8,7 @@ from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Role
 
 # The engine's longest prompt is this much shorter than its context.
-_PROMPT_MARGIN = 6
+PROMPT_MARGIN = 6
 _SAMPLING_NAMES = (
     "temperature",
     "top_p",
@@ -29,7 +29,7 @@ def context_length(
     server_args: Mapping[str, Any], max_prompt: int | None, reported: int | None
 ) -> int | None:
     """Each figure is an upper bound. `reported` can be the size of the KV pool."""
-    implied = max_prompt and max_prompt + _PROMPT_MARGIN
+    implied = max_prompt and max_prompt + PROMPT_MARGIN
     return min(
         filter(None, [positive(server_args.get("context_length")), implied, reported]), default=None
     )

@@ -16,8 +16,6 @@ from tokenway_pipeline.fleet import Profile
 
 # The server does not say which grammar backend it has, so this is its default.
 _TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS, Feature.XGRAMMAR})
-# The server's longest prompt is this much shorter than its context.
-_PROMPT_MARGIN = 7
 
 
 class SglangApiAdapter:
@@ -64,7 +62,7 @@ class SglangApiAdapter:
                 features=features | {Feature.SEED, Feature.SGLANG},
                 weight_version=version,
                 context_length=self._context_length,
-                max_prompt_length=settings.positive(size - _PROMPT_MARGIN),
+                max_prompt_length=settings.positive(size - settings.PROMPT_MARGIN),
                 bootstrap_port=server.deployment_info.disaggregation_bootstrap_port or None,
                 cache_tokens=server.max_total_num_tokens or None,
             ),
