@@ -207,3 +207,13 @@ async def test_a_pair_is_of_one_engine_and_one_connector(start, join, tiny_model
     for _ in range(4):
         await cluster.whole("/generate", asking())
     assert [len(w.requests) for w in (prefill, decode, sglang, other)] == [2, 2, 2, 0]
+
+
+async def test_a_pooling_model_makes_embeddings_and_nothing_else(start_vllm):
+    cluster = await start_vllm(server={"embeds": True})
+    inputs = [PROMPT, [7] * CONTEXT]
+    reply = await cluster.whole("/v1/embeddings", {"input": inputs, "dimensions": 3})
+    # Vectors that were not of length 1 are only cut.
+    assert [item["embedding"] for item in reply["data"]] == [continuation(i, 3) for i in inputs]
+    refusal = await cluster.post("/generate", asking())
+    assert (refusal.status, refusal.error["param"], cluster.worker.requests) == (400, "model", [])

@@ -32,7 +32,7 @@ def logprob_of(token):
 
 
 class VllmWorker(services.VllmEngineServicer):
-    def __init__(self, model, server_info):
+    def __init__(self, model, embeds, server_info):
         self.url = self.port = None
         self.requests = []
         self.aborts = []
@@ -42,6 +42,7 @@ class VllmWorker(services.VllmEngineServicer):
         self.trouble_after = None
         self.trouble = "hang"
         self._model = str(model)
+        self._embeds = embeds
         self._server_info = server_info
 
     def transfer_params(self):
@@ -77,6 +78,10 @@ class VllmWorker(services.VllmEngineServicer):
             complete.kv_transfer_params_json = json.dumps(handoff)
         yield pb.GenerateResponse(complete=complete)
 
+    async def Embed(self, request, _):
+        ids = list(request.tokenized.input_ids)
+        return pb.EmbedResponse(embedding=continuation(ids, 4), prompt_tokens=len(ids))
+
     async def _have_trouble(self, aborted, context):
         if isinstance(self.trouble, grpc.StatusCode):
             await context.abort(self.trouble, "the engine is dead")
@@ -97,7 +102,7 @@ class VllmWorker(services.VllmEngineServicer):
     async def GetModelInfo(self, *_):
         return pb.GetModelInfoResponse(
             model_path=self._model,
-            is_generation=True,
+            is_generation=not self._embeds,
             max_context_length=CONTEXT,
             max_req_input_len=CONTEXT,
             eos_token_ids=[EOS_ID],
@@ -138,8 +143,8 @@ def _add_row(columns, token, width):
 
 
 @asynccontextmanager
-async def vllm_worker(model, port=0, **server_info):
-    worker, server = VllmWorker(model, server_info), grpc.aio.server()
+async def vllm_worker(model, port=0, *, embeds=False, **server_info):
+    worker, server = VllmWorker(model, embeds, server_info), grpc.aio.server()
     services.add_VllmEngineServicer_to_server(worker, server)
     worker.port = server.add_insecure_port(f"127.0.0.1:{port}")
     worker.url = f"grpc://127.0.0.1:{worker.port}"

@@ -1,4 +1,4 @@
-"""The control calls that smg-grpc-proto's services have under the same names."""
+"""The calls that smg-grpc-proto's services have under the same names."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,11 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from smg_grpc_proto.generated import common_pb2
 
+from tokenway.backends.embed_call import EmbedCall
 from tokenway.backends.grpc_channel import GrpcChannel
 from tokenway.backends.kv_events import follow_kv_events
 from tokenway.backends.tokenizer_download import download_tokenizer
+from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.estimates.kv_events import KvBatch
 
@@ -63,6 +65,14 @@ class SmgAdapter:
 
     async def abort_all(self) -> None:
         """The protocol has no such call. Each request has been aborted by its own id."""
+
+    def _embed(self, request: EngineRequest, listener: EngineListener, body: bytes) -> EngineCall:
+        method, parse = self.service + "Embed", self.messages.EmbedResponse.FromString
+        streams = self._channel.streams
+        return EmbedCall(request, listener, streams, self._send_abort, method, body, parse)
+
+    def _send_abort(self, request_id: str) -> None:
+        raise NotImplementedError
 
     async def _ask(self, method: str) -> Any:
         """A call without arguments, whose two messages are named after it."""

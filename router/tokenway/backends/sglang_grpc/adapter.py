@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
 from tokenway.backends.sglang_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_grpc.extension import read_announcement
+from tokenway.backends.sglang_grpc.loras import launched_loras
+from tokenway.backends.sglang_grpc.requests import encode_embed_request
 from tokenway.backends.smg_adapter import SmgAdapter
 from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
 from tokenway_pipeline.errors import WorkerError
@@ -24,6 +27,8 @@ class SglangGrpcAdapter(SmgAdapter):
     _is_extended = False
 
     def generate(self, request: EngineRequest, listener: EngineListener) -> EngineCall:
+        if request.embeds:
+            return self._embed(request, listener, encode_embed_request(request))
         streams = self._channel.streams
         return GenerateCall(request, listener, streams, self._send_abort, self._is_extended)
 
@@ -60,6 +65,7 @@ class SglangGrpcAdapter(SmgAdapter):
                 dp_size=settings.positive(args.get("dp_size")) or 1,
                 cache_tokens=settings.cache_tokens(args),
                 prefill_batch=settings.positive(args.get("chunked_prefill_size")),
+                loras=await self._loras(args) if settings.takes_loras(args) else None,
             ),
         )
 
@@ -72,11 +78,22 @@ class SglangGrpcAdapter(SmgAdapter):
                 raise
             return {}
         scalars = ("number_value", "string_value", "bool_value")
-        return {"max_total_num_tokens": info.max_total_num_tokens} | {
+        lora_paths = info.server_args.fields.get("lora_paths")
+        return {
+            "max_total_num_tokens": info.max_total_num_tokens,
+            "lora_paths": lora_paths and MessageToDict(lora_paths),
+        } | {
             name: getattr(value, kind)
             for name, value in info.server_args.fields.items()
             if (kind := value.WhichOneof("kind")) in scalars
         }
+
+    async def _loras(self, args: dict[str, Any]) -> dict[str, str]:
+        # A servicer without this call cannot load an adapter later either.
+        if not await self._channel.implements(SERVICE + "ListLoadedLoRAAdapters"):
+            return launched_loras(args["lora_paths"])
+        loaded = (await self._ask("ListLoadedLoRAAdapters")).loaded_adapters
+        return {adapter.lora_name: adapter.lora_id for adapter in loaded}
 
     def _send_abort(self, request_id: str) -> None:
         self._channel.send(SERVICE + "Abort", pb.AbortRequest(request_id=request_id))

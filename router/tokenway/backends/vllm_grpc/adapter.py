@@ -3,6 +3,7 @@
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from tokenway.backends.adapter import Description
+from tokenway.backends.prompt_field import serialize_with_prompt
 from tokenway.backends.sglang_settings import positive, sampling_defaults
 from tokenway.backends.smg_adapter import SmgAdapter
 from tokenway.backends.vllm_grpc.call import SERVICE, GenerateCall
@@ -23,6 +24,11 @@ class VllmGrpcAdapter(SmgAdapter):
     _connector = Connector()
 
     def generate(self, request: EngineRequest, listener: EngineListener) -> EngineCall:
+        if request.embeds:
+            message = pb.EmbedRequest(request_id=request.id)
+            return self._embed(
+                request, listener, serialize_with_prompt(message, request.prompt_ids)
+            )
         streams = self._channel.streams
         return GenerateCall(request, listener, streams, self._send_abort, self._connector)
 
