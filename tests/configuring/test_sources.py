@@ -139,6 +139,7 @@ def test_a_worker_has_its_own_variables(monkeypatch, tmp_path, warnings):
         ({"flags": "--port 1 2"}, "--port: takes one value, not 2"),
         ({"flags": "t.yaml"}, "a file is given with --config FILE"),
         ({"flags": "--config no.yaml"}, "--config: cannot read 'no.yaml': No such file"),
+        ({"flags": ["--config", ""]}, "--config: cannot read ''"),
         ({"flags": "--selector app"}, "--selector: takes labels like app=llama, not 'app'"),
         ({"PORT": "http"}, "TOKENWAY_PORT: must be a whole number, not 'http'"),
         ({"PORT": "1.5"}, "TOKENWAY_PORT: must be a whole number, not '1.5'"),

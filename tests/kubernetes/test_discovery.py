@@ -1,6 +1,7 @@
 import asyncio
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -114,6 +115,22 @@ async def test_an_address_outlives_the_pod_that_had_it_first(discover, namespace
     await until_workers(cluster, ONE, TWO, THREE)
 
 
+async def test_a_pod_removed_by_hand_returns_with_the_next_listing(
+    discover, namespace, engine, monkeypatch
+):
+    monkeypatch.setattr("tokenway.discovery.watching._WATCH_SECONDS", 0.1)
+    await engine(ONE)
+    namespace.add_pod("one", ONE, LLAMA)
+    cluster = await discover(selector=LLAMA)
+    await until_workers(cluster, ONE)
+    [first] = cluster.router.registry.members
+    assert (await cluster.call("DELETE", f"/workers/{first.id}")).status == 200
+    await until_workers(cluster, ONE)
+    assert cluster.router.registry.members != [first]
+    namespace.delete_pod("one")
+    await until_workers(cluster)
+
+
 async def test_a_pod_that_is_ready_before_it_listens_joins_later(discover, namespace, engine, log):
     late = await engine(TWO)
     await late.stop()
@@ -209,6 +226,12 @@ async def test_discovery_that_cannot_work_stops_the_start(flags, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         async with open_router(config):
             pass
+
+
+async def test_the_missing_extra_is_named(start, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightkube", None)
+    with pytest.raises(ConfigError, match=re.escape("pip install '.[kubernetes]'")):
+        await start(count=0, service_discovery=True, selector=LLAMA)
 
 
 async def test_a_broken_kubeconfig_is_named_and_not_quoted(start, tmp_path):

@@ -55,7 +55,7 @@ class SettingsParser(argparse.ArgumentParser):
     def complete(self, namespace: argparse.Namespace, settled: set[str]) -> None:
         """Fill in from the environment, then from the file, whatever is not settled."""
         self._take(read_environment(self.prefix), namespace, settled)
-        if namespace.config:
+        if namespace.config is not None:
             from tokenway.configuring.file import read_file
 
             settled = settled | {action.dest for action in self._origins}

@@ -44,7 +44,7 @@ class _Follower:
             if labels
         }
         self._watching = [asyncio.create_task(watch.run()) for watch in self._watches.values()]
-        self._joins: dict[tuple[ReadyPod, Role], asyncio.Task[None]] = {}
+        self._joins: dict[tuple[ReadyPod, Role], asyncio.Task[str]] = {}  # Each gives the URL.
         self._members: dict[ReadyPod, Member] = {}
 
     async def stop(self) -> None:
@@ -66,10 +66,13 @@ class _Follower:
             if member := self._members.pop(pod, None):
                 logger.info("pod %s gets no more requests as %s", pod.name, member.worker.url)
                 self._registry.remove(member)
-        for pod, role in wanted - self._joins.keys():
-            self._joins[pod, role] = asyncio.create_task(self._join(pod, role))
+        for pod, role in wanted:
+            join = self._joins.get((pod, role))
+            # The cluster has the last word, so that all processes and replicas come to agree.
+            if not join or (join.done() and not self._registry.find(join.result())):
+                self._joins[pod, role] = asyncio.create_task(self._join(pod, role))
 
-    async def _join(self, pod: ReadyPod, role: Role) -> None:
+    async def _join(self, pod: ReadyPod, role: Role) -> str:
         config = self._config
         scheme, port = config.service_discovery_protocol, config.service_discovery_port
         if scheme == "auto":
@@ -79,10 +82,11 @@ class _Follower:
         url = f"{scheme}://[{pod.ip}]:{port}" if ":" in pod.ip else f"{scheme}://{pod.ip}:{port}"
         if self._registry.find(url):
             logger.info("pod %s was registered by hand as %s, and is left so", pod.name, url)
-            return
+            return url
         bootstrap_port = self._bootstrap_port(pod) if role is Role.PREFILL else None
         logger.info("pod %s joins as %s", pod.name, url)
         self._members[pod] = self._registry.add(url, role, bootstrap_port)
+        return url
 
     def _bootstrap_port(self, pod: ReadyPod) -> int | None:
         text = (pod.bootstrap_port or "").strip()

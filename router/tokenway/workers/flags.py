@@ -4,6 +4,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any
 
+from tokenway.options import bounded
 from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.simulator.faults import Fault, parse_fault
 from tokenway.workers.simulator.settings import SimulatorSettings
@@ -12,12 +13,7 @@ _WORKER, _SIMULATOR = WorkerSettings(), SimulatorSettings()
 
 
 def _number(kind: Callable[[str], float], low: float, high: float = 2**31 - 1) -> dict[str, Any]:
-    def number(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
-            raise ArgumentTypeError(f"{text} is not from {low} to {high}")
-        return value
-
-    return {"type": number, "metavar": "N"}
+    return {"type": bounded(kind, low, high), "metavar": "N"}
 
 
 def _fault(text: str) -> Fault:
