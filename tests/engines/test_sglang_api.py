@@ -5,6 +5,7 @@ scripts/record_sglang_api.py makes the recordings.
 
 import asyncio
 import json
+import shutil
 from base64 import b64decode
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -134,6 +135,18 @@ async def test_the_limits_are_the_servers_and_the_rest_is_refused_by_name(served
         assert (answer.status, answer.error["param"]) == (400, field)
     flush = await cluster.post("/flush_cache")
     assert (flush.status, "HTTP port" in flush.text) == (502, True)
+
+
+async def test_the_models_sampling_defaults_come_from_its_files(start, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 20}')
+    cluster = await start(count=0, tokenizer_path=str(model))
+    async with replaying("incremental") as replay:
+        await join(cluster, replay)
+        replay.play("ids")
+        await cluster.whole("/generate", {"text": "a", "sampling_params": {"top_k": 3}})
+    sent = replay.requests[0].sampling_params.one
+    assert (sent.temperature, sent.top_k, sent.top_p) == (0.5, 3, 1)
 
 
 async def test_both_legs_of_a_pair_get_the_same_room(start, tiny_model):

@@ -20,6 +20,8 @@ class Description:
     sampling_defaults: Mapping[str, float]
     role: Role
     profile: Profile
+    # Whether `sampling_defaults` leaves out those of the model's generation_config.json.
+    omits_model_defaults: bool = False
 
 
 @runtime_checkable

@@ -63,9 +63,12 @@ def grammar_features(server_args: Mapping[str, Any]) -> set[Feature]:
     return {feature for feature in has if has[feature]}
 
 
+def sampling_values(given: Mapping[str, Any]) -> dict[str, float]:
+    return {n: given[n] for n in _SAMPLING_NAMES if isinstance(given.get(n), int | float)}
+
+
 def sampling_defaults(text: str) -> dict[str, float]:
     try:
-        given = json.loads(text)
-        return {n: given[n] for n in _SAMPLING_NAMES if isinstance(given.get(n), int | float)}
+        return sampling_values(json.loads(text))
     except (ValueError, AttributeError):  # It is empty where the model has none.
         return {}

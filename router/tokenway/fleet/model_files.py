@@ -16,7 +16,7 @@ from tokenway.options import ConfigError, did_you_mean
 from tokenway_pipeline.chat_template import ChatTemplate
 from tokenway_pipeline.chat_template.discovery import Sources, find_sources, read_sources
 from tokenway_pipeline.formats import REASONING_FORMATS, TOOL_FORMATS, ModelFormats
-from tokenway_pipeline.model_files import ModelFileError, read_config
+from tokenway_pipeline.model_files import ModelFileError, read_config, read_json
 from tokenway_pipeline.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ class ModelFiles:
     chat_template: ChatTemplate | None
     formats: ModelFormats
     config: dict[str, Any]
+    generation_config: dict[str, Any]
 
 
 class ModelFileCache:
@@ -90,7 +91,8 @@ class ModelFileCache:
         template = ChatTemplate.of(sources, tokenizer.named_tokens) if sources else None
         source = template.source + template.for_tools.source if template else ""
         formats = ModelFormats.choose(source, self._tool_format, self._reasoning_format)
-        return ModelFiles(tokenizer, template, formats, read_config(folder))
+        generation = read_json(folder / "generation_config.json")
+        return ModelFiles(tokenizer, template, formats, read_config(folder), generation)
 
 
 def _read_template(path: str) -> Sources:

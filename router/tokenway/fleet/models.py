@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tokenway.backends.adapter import Description
+from tokenway.backends.sglang_settings import sampling_values
 from tokenway.fleet.model_files import ModelFiles
 from tokenway_pipeline.limits import MAX_INT32
 from tokenway_pipeline.model import Model
@@ -18,6 +19,7 @@ def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -
     fallback = files.config.get("max_position_embeddings") or MAX_INT32
     context = max(profile.context_length or fallback for profile in profiles)
     longest = max(profile.max_prompt_length or context for profile in profiles)
+    in_files = sampling_values(files.generation_config) if first.omits_model_defaults else {}
     return Model(
         name=name,
         tokenizer=files.tokenizer,
@@ -27,7 +29,7 @@ def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -
         eos_ids=files.tokenizer.eos_ids | first.profile.eos_ids,
         context_length=context,
         max_prompt_length=min(longest, context - 1 if first.is_generation else context),
-        sampling_defaults=first.sampling_defaults,
+        sampling_defaults={**in_files, **first.sampling_defaults},
     )
 
 

@@ -66,6 +66,7 @@ class SglangApiAdapter:
                 bootstrap_port=server.deployment_info.disaggregation_bootstrap_port or None,
                 cache_tokens=server.max_total_num_tokens or None,
             ),
+            omits_model_defaults=True,
         )
 
     async def check_health(self, timeout: float) -> None:
