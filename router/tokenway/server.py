@@ -5,14 +5,11 @@ import gc
 import logging
 import os
 import resource
-import signal
-import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
-    contextmanager,
     suppress,
 )
 from dataclasses import dataclass
@@ -34,12 +31,13 @@ from tokenway.observability.scraping import serve_metrics
 from tokenway.policies import make_selector
 from tokenway.processes.metrics import report_to_parent
 from tokenway.processes.seat import Seat
-from tokenway.processes.supervisor import Supervisor, open_processes
+from tokenway.processes.supervisor import open_processes
 from tokenway.sharing.announcing import AnnouncingSelector
 from tokenway.sharing.catching_up import CatchingUp
 from tokenway.sharing.hearing import Hearing
 from tokenway.sharing.peers import open_peers
 from tokenway.sharing.roster import Roster
+from tokenway.stopping import Service, serve_until_signalled, stop_signals
 from tokenway_pipeline.admission import Admission
 from tokenway_pipeline.dispatch.retrying import Retries
 from tokenway_pipeline.run import Pipeline
@@ -73,7 +71,6 @@ class Router:
         await self.drain(_FAREWELL_SECONDS)
 
     async def drain(self, seconds: float | None) -> None:
-        """Take no new request, and give the open ones this long to finish."""
         if not self.exchanges.draining:
             logger.info("finishing %d open requests", len(self.exchanges.clients))
         self.exchanges.draining = True
@@ -107,34 +104,7 @@ def set_up_process(config: RouterConfig) -> None:
     gc.set_threshold(20_000, 20, 20)
 
 
-@contextmanager
-def stop_signals() -> Iterator[asyncio.Queue[int]]:
-    loop, received = asyncio.get_running_loop(), asyncio.Queue[int]()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    for number in signals:
-        loop.add_signal_handler(number, received.put_nowait, number)
-    try:
-        yield received
-    finally:
-        for number in signals:
-            loop.remove_signal_handler(number)
-
-
-async def serve_until_signalled(
-    router: Router | Supervisor, signals: asyncio.Queue[int], config: RouterConfig
-) -> None:
-    """SIGTERM lets open requests finish. Ctrl-C, or a second signal, aborts them at once."""
-    if await signals.get() == signal.SIGTERM:
-        draining = asyncio.create_task(router.drain(config.shutdown_grace_period_secs or None))
-        impatience = asyncio.create_task(signals.get())
-        await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
-        draining.cancel()
-        impatience.cancel()
-    await router.stop()
-
-
-def open_service(config: RouterConfig) -> AbstractAsyncContextManager[Router | Supervisor]:
+def open_service(config: RouterConfig) -> AbstractAsyncContextManager[Service]:
     return open_processes(config) if config.processes > 1 else open_router(config)
 
 
@@ -170,7 +140,7 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
             )
         if seat:
             report_to_parent(metrics, peers)
-        metrics_url = None if seat else await serve_metrics(config, metrics.gather, stack)
+        metrics_url = None if seat else await serve_metrics(config, metrics.gather, peers, stack)
         app = make_app(config, pipeline, registry, metrics, exchanges, tracing, roster)
         if isinstance(selector, AnnouncingSelector):
             await CatchingUp(roster, Hearing(peers.mesh, registry, selector), selector).run()

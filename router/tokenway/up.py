@@ -16,14 +16,8 @@ from tokenway.config import RouterConfig
 from tokenway.configuring.environment import ROUTER_PREFIX
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
-from tokenway.processes.supervisor import Supervisor
-from tokenway.server import (
-    Router,
-    open_service,
-    serve_until_signalled,
-    set_up_process,
-    stop_signals,
-)
+from tokenway.server import open_service, set_up_process
+from tokenway.stopping import Service, serve_until_signalled, stop_signals
 
 DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
 
@@ -113,7 +107,7 @@ async def _worker(flags: list[str]) -> AsyncIterator[asyncio.subprocess.Process]
                 await child.wait()
 
 
-async def _greet(router: Router | Supervisor, *, has_key: bool) -> None:
+async def _greet(router: Service, *, has_key: bool) -> None:
     while not await router.is_ready():
         await asyncio.sleep(0.05)
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}

@@ -52,6 +52,8 @@ async def share_aborts_and_loads(one, other, workers):
         assert await was_aborted(request)
         await loads_are(there.calls, 0)
         await until(lambda: not any(worker.running for worker in workers))
+    for odd in b'{"rid": "\\ud800"}', b'{"rid": "nobody\'s"}':
+        assert (await one.calls.post("/abort_request", odd)).status < 500
     requests = [await begin(side.waits, workers) for side in (one, other)]
     assert await one.calls.whole("/abort_request", {"abort_all": True}) == {"aborted": 2}
     assert all([await was_aborted(request) for request in requests])

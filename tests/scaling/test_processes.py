@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import grpc
 import psutil
 import pytest
 
@@ -11,22 +12,33 @@ from tests.scaling import one_router
 from tests.scaling.one_router import begin, listed, loads_are, was_aborted
 from tests.support.peers import eventually, has_ended, two_processes
 from tests.support.processes import TOKENWAY, free_port, wait_until_ready
-from tests.support.routing import body, ids, route
+from tests.support.routing import body, route
 from tests.support.simulators import until
+from tokenway.v1.inference_pb2 import AbortRequest
+from tokenway.v1.inference_pb2_grpc import InferenceStub
 
 
 async def test_two_processes_are_one_router_also_after_one_is_killed(workers):
-    async with two_processes() as router:
+    grpc_port = free_port()
+    async with two_processes("--grpc-port", grpc_port) as router:
         one, other = await router.sides()
         await one_router.share_the_worker_list(one, other, workers)
         await one_router.share_aborts_and_loads(one, other, workers)
         await one_router.share_the_pause(one, other, workers)
         await one_router.share_prefixes(one, other)
 
+        for side in one, other:
+            listening = [c for c in side.child.net_connections() if c.status == psutil.CONN_LISTEN]
+            assert grpc_port in [connection.laddr.port for connection in listening]
+        request = await begin(one.waits, workers, rid="wanted")
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel:
+            await InferenceStub(channel).Abort(AbortRequest(rid="wanted"))
+        assert await was_aborted(request)
+
         anyone = await router.client()
         served = await anyone.metric("tokenway_requests_total")
-        cached_on = (await route(one.calls, ids(9)))["worker"]
-        await route(other.calls, [1])
+        for side in one, other:
+            await route(side.calls, [1])
         assert await anyone.metric("tokenway_requests_total") == served + 2
         assert await anyone.metric("tokenway_worker_healthy") == 2
 
@@ -44,18 +56,17 @@ async def test_two_processes_are_one_router_also_after_one_is_killed(workers):
         lists = await asyncio.gather(*(listed(client, "is_healthy") for client in newcomers))
         assert lists == [[True, True]] * 12
         [child] = [child for child in router.children if child != one.child]
-        held = asyncio.create_task(route(await router.client_of(child), ids(9)))
+        held = asyncio.create_task(route(await router.client_of(child), [1]))
         await one_router.until_paused(one.calls)
         await one.calls.whole("/continue_generation", {})
         await held
         assert await anyone.metric("tokenway_requests_total") == served + 3
 
         # Nothing that was registered is lost with both.
-        for child in router.children:
-            child.kill()
-        await until(lambda: has_ended(one.child))
+        for process in one.child, child:
+            process.kill()
+        await until(lambda: has_ended(one.child) and has_ended(child))
         assert (await route(await router.client(), [1]))["candidates"] == 2
-        assert cached_on in await listed(await router.client())
 
 
 async def test_the_limits_hold_for_all_processes_and_sigterm_drains_them(workers):

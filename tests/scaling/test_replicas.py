@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import aiohttp
 import pytest
+from msgspec import msgpack
 
 from tests.scaling import one_router
 from tests.scaling.one_router import begin, listed, loads_are, pass_news
@@ -15,12 +16,14 @@ from tests.support.clusters import Cluster
 from tests.support.peers import PASSWORD, eventually, two_processes
 from tests.support.routing import ids, route
 from tests.support.simulators import simulator, until
+from tokenway.api.warnings import WARNING_HEADER
 from tokenway.config import RouterConfig
 from tokenway.options import ConfigError
 from tokenway.server import open_router
 
-KEY = "tokenway:v1:default:workers"
-MANUAL = {"policy": "manual", "assignment_mode": "min_group"}
+KEY, CHANNEL = "tokenway:v1:default:workers", "tokenway:v1:default:messages:0"
+MANUAL_PAGE = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+STICKY = {"policy": "manual", "assignment_mode": "min_group"}
 
 
 @pytest.fixture
@@ -103,26 +106,28 @@ async def test_no_request_fails_without_the_store_and_changes_catch_up(
 
 async def test_replicas_that_start_without_the_store_agree_when_it_comes(replica, store, workers):
     store.kill()
-    one, other = await replica(**MANUAL), await replica(**MANUAL)
+    one, other = await replica(**STICKY), await replica(**STICKY)
     for side in one, other:
         for worker in workers:
             await side.calls.whole("/workers", {"url": worker.url})
     chosen = {key: (await route(one.calls, [1], key=key))["worker"] for key in "abcd"}
-    await other.calls.whole("/pause_generation", {})
+    assert "--state-url" in (await other.calls.post("/pause_generation")).headers[WARNING_HEADER]
+    assert await one.calls.metric("tokenway_store_connected") == 0
     await store.start()
     await until(lambda: one.calls.router.pipeline.traffic.paused)
-    await one.calls.whole("/continue_generation", {})
+    assert WARNING_HEADER not in (await one.calls.post("/continue_generation")).headers
+    assert await one.calls.metric("tokenway_store_connected") == 1
     await pass_news(one, other)
     assert {key: (await route(other.calls, [1], key=key))["worker"] for key in "badc"} == chosen
 
 
 async def test_routing_keys_are_common(replica, workers):
-    one, other = await replica(**MANUAL), await replica(**MANUAL)
+    one, other = await replica(**STICKY), await replica(**STICKY)
     for worker in workers:
         await one.calls.whole("/workers", {"url": worker.url})
     chosen = {key: (await route(one.calls, [1], key=key))["worker"] for key in "abcd"}
     await pass_news(one, other)
-    for side in other, await replica(**MANUAL):
+    for side in other, await replica(**STICKY):
         assert {key: (await route(side.calls, [1], key=key))["worker"] for key in "badc"} == chosen
 
 
@@ -140,7 +145,9 @@ async def test_a_new_key_that_reaches_two_replicas_at_once_gets_one_worker(repli
 
 async def test_processes_and_replicas_combine_and_a_dead_ones_load_expires(replica, store, workers):
     near = await replica()
-    async with two_processes("--state-url", store.url) as router:
+    [command] = re.findall(r"^tokenway serve (--processes.*)", MANUAL_PAGE, re.MULTILINE)
+    flags = [store.url if word.startswith("redis://") else word for word in command.split()]
+    async with two_processes(*flags) as router:
         far, _ = await router.sides()
         await one_router.share_the_worker_list(near, far, workers)
         await one_router.share_aborts_and_loads(near, far, workers)
@@ -174,11 +181,19 @@ async def test_a_workers_key_reaches_the_replicas_but_not_the_store(replica, sto
     async with simulator(tiny_model, api_key="worker-secret") as worker:
         one, other = await replica(), await replica()
         await one.calls.whole("/workers", {"url": worker.url, "api_key": "worker-secret"})
-        for side in other, await replica():
+        late = await replica()
+        for side in other, late:
             assert (await route(side.calls, [1]))["worker"] == worker.url
         await until(lambda: stored(store))
         assert stored(store)[worker.url]["has_api_key"]
         assert (store.client.keys(), "secret" in str(stored(store))) == ([KEY], False)
+
+        for side in one, other, late:
+            await side.stop()
+        restarted = await replica()
+        assert await listed(restarted.calls, "is_healthy") == [False]
+        await restarted.calls.whole("/workers", {"url": worker.url, "api_key": "worker-secret"})
+        assert (await route(restarted.calls, [1]))["worker"] == worker.url
 
 
 @pytest.mark.parametrize("apart", ["namespace", "database"])
@@ -192,8 +207,7 @@ async def test_two_fleets_stay_apart_in_one_store(replica, store, workers, apart
 
 async def test_the_documented_format_is_read_and_written(replica, store, workers):
     """Every release must pass this as it stands."""
-    manual = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
-    [example] = re.findall(r"```json\n(.*?)```", manual, re.DOTALL)
+    [example] = re.findall(r"```json\n(.*?)```", MANUAL_PAGE, re.DOTALL)
     url, gone = workers[0].url, "grpc://127.0.0.1:1"
     entry = {
         "stamp": 1767225600000000,
@@ -205,7 +219,6 @@ async def test_the_documented_format_is_read_and_written(replica, store, workers
     store.client.hset(KEY, url, json.dumps(entry | {"from_a_later_release": 1}))
     store.client.hset(KEY, gone, '{"stamp": 1, "removed": true}')
     store.client.hset(KEY, "damaged", "{")
-    store.client.publish("tokenway:v1:default:messages:0", "noise")
     side = await replica()
     [found] = (await side.calls.get("/workers")).json["workers"]
     assert (found["url"], found["worker_type"], found["bootstrap_port"]) == (url, "prefill", 8998)
@@ -218,6 +231,36 @@ async def test_the_documented_format_is_read_and_written(replica, store, workers
     written = stored(store)
     assert all(value.pop("stamp") > entry["stamp"] for value in written.values())
     assert written == {url: {"removed": True}, workers[1].url: {"url": workers[1].url + "/"}}
+
+
+async def test_the_messages_of_the_first_release_are_understood(replica, store, workers):
+    """Releases meet during an upgrade, so every one must pass this as it stands."""
+    side = await replica()
+    for worker in workers:
+        await side.calls.whole("/workers", {"url": worker.url})
+
+    def tell(kind, **body):
+        envelope = {"sender": "old/only/", "to": "", "kind": kind, "body": body}
+        store.client.publish(CHANNEL, msgpack.encode(envelope))
+
+    target, first_block = f"{workers[1].url}#0", 11036867998378408400
+    store.client.publish(CHANNEL, "noise")
+    tell("FromALaterRelease")
+    events = [
+        ["charged", target, 0, 1],
+        ["cached", target, [first_block]],
+        ["discharged", 0, False],
+    ]
+    tell("News", events=events, loads={target: [1, 64]}, from_a_later_release=1)
+    await loads_are(side.calls, 1)
+    chosen = await route(side.calls, list(range(20, 90)))
+    assert (chosen["worker"], chosen["cached_tokens"]) == (workers[1].url, 64)
+
+    request = await begin(side.waits, workers, rid="wanted")
+    tell("Question", number=0, name="abort", arguments=["wanted"])
+    assert await one_router.was_aborted(request)
+    tell("Gone", peer="old/only/")
+    await loads_are(side.calls, 0)
 
 
 @pytest.mark.parametrize(

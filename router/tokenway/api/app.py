@@ -12,6 +12,7 @@ from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.http_client import HttpClient
 from tokenway.api.inference import InferenceRoute
 from tokenway.api.listening import SHORTCUTS
+from tokenway.api.outages import warning_if_cut_off
 from tokenway.api.responses import error_bodies, json_response
 from tokenway.api.status import StatusRoutes
 from tokenway.api.tokens import local_first
@@ -92,6 +93,15 @@ def make_app(
         ("GET", "/get_loads", controls.loads),
         ("GET", "/engine_metrics", controls.engine_metrics),
     ]
+    if config.state_url:
+        admin = [
+            (
+                method,
+                path,
+                handler if method == "GET" else warning_if_cut_off(handler, roster.peers),
+            )
+            for method, path, handler in admin
+        ]
     keyed = [
         ("probes", probes, None),
         ("serving", serving, config.api_key),

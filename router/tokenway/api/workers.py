@@ -40,6 +40,8 @@ class WorkerRoutes:
 
     async def add(self, request: web.Request) -> web.Response:
         spec, headers = await read_body(request, WorkerSpec)
+        if spec.api_key:
+            self._roster.drop_if_key_is_lost(spec.url)
         was_known = self._registry.find(spec.url) is not None
         try:
             role = Role(spec.worker_type)

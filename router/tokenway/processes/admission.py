@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from tempfile import TemporaryFile
 
 from tokenway_pipeline.admission import Admission
+from tokenway_pipeline.ports import Observer
 from tokenway_pipeline.settings import AdmissionSettings
 
 # While requests are queued, since another process does not say when it frees a place.
@@ -55,6 +56,12 @@ class SharedAdmission(Admission):
         self._board = board
         self._seat = seat
         self._poll: asyncio.TimerHandle | None = None
+
+    async def wait_to_enter(self, observer: Observer) -> None:
+        try:
+            await super().wait_to_enter(observer)
+        finally:
+            self._admit_queued()  # Takes it off the board, however its wait has ended.
 
     def leave(self) -> None:
         self._board.active[self._seat] = self._active - 1

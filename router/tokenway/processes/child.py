@@ -10,16 +10,16 @@ from tokenway.options import ConfigError
 from tokenway.processes.admission import Board, SharedAdmission
 from tokenway.processes.pipe import Pipe
 from tokenway.processes.seat import Orders, Seat, Started
-from tokenway.server import open_router, serve_until_signalled, set_up_process
+from tokenway.server import open_router, set_up_process
 from tokenway.sharing.mesh import Mesh
 from tokenway.sharing.peers import PARENT, Peers
+from tokenway.stopping import serve_until_signalled
 
 
 def main(orders: Orders) -> None:
-    # Until it serves, there is nothing to finish.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     set_up_process(orders.config)
     uvloop.run(_serve(orders))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent may send one as it exits.
 
 
 async def _serve(orders: Orders) -> None:

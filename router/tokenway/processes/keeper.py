@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 # Not multiprocessing, which a daemon process may not use, and which would import a trainer's
 # main module again. The parent's path finds this package, and the user's policy.
 _CHILD_MAIN = """
-import pickle, sys
+import pickle, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 sys.path[:] = pickle.load(sys.stdin.buffer)
 from tokenway.processes.child import main
 main(pickle.load(sys.stdin.buffer))
@@ -82,7 +83,7 @@ class Keeper:
 
     async def _run_one(self) -> str | None:
         """Why it never served, if it did not."""
-        self._reports = reports = asyncio.Queue()
+        self._reports = reports = asyncio.Queue[str | None]()
         async with self._child() as (process, pipe):
             pipe.closed.add_done_callback(
                 lambda _: reports.put_nowait("--processes: a process ended while it was starting")

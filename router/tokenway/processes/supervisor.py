@@ -64,7 +64,7 @@ async def open_processes(config: RouterConfig) -> AsyncIterator[Supervisor]:
         peers.mesh.on(Started, lambda sender, started: _pass_on(keepers, sender, started))
         metrics = MergedMetrics(peers, lambda: {keeper.name for keeper in keepers})
         stack.callback(asyncio.create_task(metrics.keep_recent()).cancel)
-        await serve_metrics(config, metrics.gather, stack)
+        await serve_metrics(config, metrics.gather, peers, stack)
         supervisor = Supervisor(url, peers, {k: asyncio.create_task(k.run()) for k in keepers})
         stack.push_async_callback(supervisor.stop)
         for keeper in keepers:

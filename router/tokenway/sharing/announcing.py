@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import field, fields
+from dataclasses import KW_ONLY, fields
 from typing import Self
 
 from tokenway.sharing.mesh import Mesh
@@ -25,8 +25,9 @@ _LONG_PREFILL_SECONDS = 0.05
 
 @record
 class _AnnouncedPlacement(Placement):
-    outbox: Outbox = field(kw_only=True)
-    unfinished: list[int] = field(kw_only=True)  # the number of its charge, until that ends
+    _: KW_ONLY
+    outbox: Outbox
+    unfinished: list[int]  # the number of its charge, until that ends
 
     def __enter__(self) -> Self:
         self.outbox.add_loads(self.workers)
@@ -59,6 +60,7 @@ class AnnouncingSelector(Selector):
     def __init__(self, plain: Selector, mesh: Mesh) -> None:
         super().__init__(plain.policies, plain.clock)
         self._holding = Holding(self.clock, _HESITATION)
+        self._mesh = mesh
         self._outbox = Outbox(mesh, self.clock)
         self._numbers = itertools.count()
         self.manual = {role: p for role, (_, p) in self.policies.items() if isinstance(p, Manual)}
@@ -89,13 +91,14 @@ class AnnouncingSelector(Selector):
             if job.routing_key is not None and (policy := self.manual.get(worker.role)):
                 digest, moves = policy.assignment(job.routing_key, worker)
                 self._outbox.add(Assigned(target_name(worker), digest, moves))
-        parts = [getattr(placement, name) for name in _PLACEMENT_FIELDS]
-        return _AnnouncedPlacement(*parts, outbox=self._outbox, unfinished=unfinished)
+        parts = {name: getattr(placement, name) for name in _PLACEMENT_FIELDS}
+        return _AnnouncedPlacement(**parts, outbox=self._outbox, unfinished=unfinished)
 
     def _must_wait(self, query: Query, workers: Sequence[Worker]) -> bool:
         pool = query.job.pool
         return super()._must_wait(query, workers) or (
             len(workers) > 1
+            and bool(self._mesh.peers)
             and pool.prefill_speed.is_measured
             and self.policies[workers[0].role].policy.holds_requests
             and _is_long(query.prompt_tokens, pool)

@@ -6,8 +6,9 @@ order, and need no store to agree.
 
 import time
 from collections.abc import Callable
+from typing import Annotated
 
-from msgspec import Struct, convert
+from msgspec import Meta, Struct, convert
 
 from tokenway.sharing.mesh import Mesh, Message
 from tokenway.sharing.questions import Questions
@@ -20,7 +21,7 @@ _REMOVALS_KEPT_MICROSECONDS = 7 * 86_400 * 10**6
 class Entry(Struct, omit_defaults=True):
     """Its JSON is the stored format, which every later release must read."""
 
-    stamp: int  # microseconds since 1970
+    stamp: Annotated[int, Meta(ge=0, lt=2**62)]  # microseconds since 1970
     removed: bool = False
     url: str = ""  # as it was spelled
     worker_type: Role = Role.REGULAR
@@ -31,6 +32,10 @@ class Entry(Struct, omit_defaults=True):
     @property
     def rank(self) -> tuple[int, bool, bool]:
         return self.stamp, self.removed, self.api_key is not None
+
+    @property
+    def lacks_api_key(self) -> bool:
+        return self.has_api_key and self.api_key is None
 
     @property
     def has_lapsed(self) -> bool:

@@ -4,12 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from tokenway.config import RouterConfig
 from tokenway.options import ConfigError
 from tokenway.sharing.ledger import Ledger, microseconds
 from tokenway.sharing.mesh import Gone, Mesh, new_router_name
 from tokenway.sharing.questions import Questions
+
+if TYPE_CHECKING:
+    from tokenway.sharing.store import Store
 
 # The process that starts the others, and serves no request.
 PARENT = "parent"
@@ -21,11 +25,19 @@ class Peers:
         self.questions = Questions(mesh)
         self.ledger = Ledger(mesh, self.questions)
         self.router_started = router_started  # as the ledger's stamps count
+        self.store: Store | None = None  # in the top process alone
+        self.questions.answer("is_cut_off", self.is_cut_off)
 
     @property
     def serving(self) -> list[str]:
         """The other peers that take requests."""
         return [peer for peer in self.mesh.peers if not peer.endswith(f"/{PARENT}/")]
+
+    async def is_cut_off(self) -> bool:
+        """Whether this router has a store, and cannot reach it."""
+        if self.store:
+            return not self.store.is_connected
+        return any((await self.questions.ask("is_cut_off", to=self.mesh.router + PARENT)).values())
 
     async def readiness_of_processes(self) -> list[bool]:
         """Of this router's others, as far as they take connections."""
@@ -55,6 +67,7 @@ async def open_peers(config: RouterConfig) -> AsyncIterator[Peers]:
             from tokenway.sharing.store import Store
 
             store = Store(config.state_url, config.state_namespace, mesh, peers.ledger)
+            peers.store = store
             mesh.links.append(store)
             has_company = (await stack.enter_async_context(store)).had_company.result()
         if config.state_url or config.processes > 1:

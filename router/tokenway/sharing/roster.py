@@ -30,11 +30,19 @@ class Roster:
         peers.mesh.at_beat.append(self._strike_out_vanished)
         peers.questions.answer("reach", self.becomes_routable)
 
+    def drop_if_key_is_lost(self, url: str) -> None:
+        """So that it can be registered anew, with its key."""
+        member = self._registry.find(url)
+        entry = self._applied.get(str(member.address)) if member else None
+        if member and entry and entry.lacks_api_key:
+            del self._applied[str(member.address)]
+            self._registry.remove(member)
+
     async def share(self, member: Member, api_key: str | None, seconds: float) -> None:
         """Returns when every peer can route to it, or has tried for so long."""
         address, worker = str(member.address), member.worker
         if known := self._applied.get(address):
-            api_key = known.api_key
+            api_key = api_key or known.api_key
         entry = self._applied[address] = Entry(
             self._ledger.next_stamp(address),
             url=worker.url,
@@ -70,7 +78,7 @@ class Roster:
             self._registry.remove(member)
         if entry.removed:
             return
-        if entry.has_api_key and entry.api_key is None:
+        if entry.lacks_api_key:
             logger.warning("no running router knows the key of %s; register it anew", address)
         try:
             self._registry.add(entry.url, entry.worker_type, entry.bootstrap_port, entry.api_key)

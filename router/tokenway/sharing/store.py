@@ -3,23 +3,21 @@
 import asyncio
 import logging
 from contextlib import suppress
-from functools import lru_cache
 from time import monotonic
 from typing import Any, Self
-from urllib.parse import urlsplit
 
-import msgspec
 from valkey import exceptions
-from valkey.asyncio import Valkey
 from valkey.asyncio.client import PubSub
 
 from tokenway.options import ConfigError
-from tokenway.sharing.ledger import Entries, Entry, Ledger
+from tokenway.sharing.ledger import Ledger
 from tokenway.sharing.mesh import Hello, Mesh, Reconnected
+from tokenway.sharing.store_url import client_for
+from tokenway.sharing.stored_workers import reconcile
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 # A live store is never silent for so long, since it echoes this router's own beats.
 _TIMEOUT_SECONDS = 5.0
 _RETRY_SECONDS = 0.25
@@ -31,11 +29,11 @@ _REFUSALS = (exceptions.AuthenticationError, exceptions.ResponseError)
 
 class Store:
     def __init__(self, url: str, namespace: str, mesh: Mesh, ledger: Ledger) -> None:
-        self._client = _client_for(url)
-        self._key = f"tokenway:v{FORMAT_VERSION}:{namespace}:workers"
+        self._client = client_for(url, _TIMEOUT_SECONDS)
+        self._key = f"tokenway:v{_FORMAT_VERSION}:{namespace}:workers"
         # Channels, unlike keys, are common to all of a server's databases.
         database = self._client.connection_pool.connection_kwargs.get("db", 0)
-        self._channel = f"tokenway:v{FORMAT_VERSION}:{namespace}:messages:{database}"
+        self._channel = f"tokenway:v{_FORMAT_VERSION}:{namespace}:messages:{database}"
         self._mesh = mesh
         self._ledger = ledger
         self._outgoing: list[bytes] = []
@@ -44,7 +42,7 @@ class Store:
         self._lost_at: float | None = None
         self._is_closing = False
         # Whether other routers were listening, once the first attempt is over.
-        self.had_company = asyncio.get_running_loop().create_future()
+        self.had_company: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self.is_connected = False
         ledger.at_worker_change.append(self._review_soon)
 
@@ -138,27 +136,8 @@ class Store:
         self._has_work.set()
 
     async def _review(self) -> None:
-        """Takes what is newer there, and writes what is newer here.
-
-        It needs no lock. Whoever overwrites a newer entry soon hears of it, and writes again.
-        """
         self._next_review = monotonic() + _REVIEW_SECONDS
-        texts: dict[bytes, bytes] = await self._client.execute_command("HGETALL", self._key)
-        stored = {name.decode(errors="replace"): _parse(text) for name, text in texts.items()}
-        own, commands, newer = self._ledger.workers, self._client.pipeline(transaction=False), {}
-        for address, entry in stored.items():
-            if entry and entry.has_lapsed:
-                commands.hdel(self._key, address)
-            elif entry and (address not in own or entry.rank > own[address].rank):
-                newer[address] = entry
-        for address, entry in own.items():
-            theirs = stored.get(address)
-            if theirs is None or (entry.stamp, entry.removed) > (theirs.stamp, theirs.removed):
-                keyless = msgspec.structs.replace(entry, api_key=None)
-                commands.hset(self._key, address, msgspec.json.encode(keyless).decode())
-        if newer:
-            self._ledger.write(Entries(newer))
-        await commands.execute()
+        await reconcile(self._client, self._key, self._ledger)
 
 
 async def _next_message(subscription: PubSub) -> dict[str, Any]:
@@ -166,28 +145,3 @@ async def _next_message(subscription: PubSub) -> dict[str, Any]:
     if message is None:
         raise TimeoutError("the store is silent")
     return message
-
-
-@lru_cache(maxsize=4096)  # So that a damaged entry is reported once.
-def _parse(text: bytes) -> Entry | None:
-    try:
-        return msgspec.json.decode(text, type=Entry)
-    except ValueError as error:
-        logger.warning("a worker's entry in the store cannot be read: %s", error)
-        return None
-
-
-def _client_for(url: str) -> Valkey:
-    """No error quotes the URL, or the library's words about it, since it can hold a password."""
-    timeouts = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": 2.0}
-    with suppress(ValueError, TypeError, exceptions.ValkeyError):
-        parts = urlsplit(url := url.strip())
-        is_whole = parts.hostname and "@" not in parts.path + parts.query + parts.fragment
-        if is_whole or parts.scheme == "unix":
-            client: Valkey = Valkey.from_url(url, **timeouts)
-            client.connection_pool.make_connection()  # Checks the options, and opens nothing.
-            return client
-    raise ConfigError(
-        "--state-url is not like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB] (rediss, valkey, "
-        "valkeys) or unix://PATH; percent-encode the password's special characters"
-    )
