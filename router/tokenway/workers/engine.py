@@ -53,7 +53,6 @@ class WholeSequence(Sequence, ABC):
 
 
 class Engine(Protocol):
-    card: ModelCard
     abilities: frozenset[Ability]
     dp_size: int
     token_capacity: int
@@ -61,6 +60,9 @@ class Engine(Protocol):
     kv_events: KvEvents | None
     has_own_bootstrap: bool
     """Whether the engine itself listens on a prefill worker's bootstrap port."""
+
+    @property
+    def card(self) -> ModelCard: ...
 
     @property
     def server_args(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from grpc import StatusCode
@@ -20,6 +21,7 @@ from tokenway.workers.sglang_engine.requests import request_fields
 _PUBLIC_SETTINGS = (
     "chunked_prefill_size",
     "constrained_decoding_start",
+    "enable_lora",
     "grammar_backend",
     "load_balance_method",
     "max_running_requests",
@@ -53,9 +55,10 @@ class SglangEngine:
         """`row_shapes` has an entry for each kind of row that the engine captures."""
         self.manager = manager
         self.new_request = new_request
-        self.card = card
+        self._card = card
         self.token_capacity = token_capacity
         self.row_shapes = row_shapes
+        self._has_loras = bool(setting(manager, "enable_lora"))
         self.dp_size: int = setting(manager, "dp_size") or 1
         has: dict[Ability, bool] = {
             # Without this setting, the engine takes a seed and ignores it.
@@ -63,6 +66,14 @@ class SglangEngine:
             "sampling_mask": has_sampling_masks,
         }
         self.abilities: frozenset[Ability] = frozenset([*row_shapes, *filter(has.get, has)])
+
+    @property
+    def card(self) -> ModelCard:
+        """Adapters come and go through the engine's HTTP API."""
+        if not self._has_loras:
+            return self._card
+        adapters = self.manager.lora_registry.get_all_adapters()
+        return replace(self._card, loras={name: ref.lora_path for name, ref in adapters.items()})
 
     @property
     def server_args(self) -> dict[str, Any]:

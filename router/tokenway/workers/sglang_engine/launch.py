@@ -37,6 +37,7 @@ _REFUSED_FLAGS = {
     "--grpc-mode": "the worker is the gRPC server",
     "--smg-grpc-mode": "the worker is the gRPC server",
     "--incremental-streaming-output": "the worker reads the engine's cumulative output",
+    "--is-embedding": "serve embeddings with SGLang itself",
     "--tokenizer-worker-num": "the router tokenizes",
 } | {
     f"--{name.replace('_', '-')}": "it is a flag of the worker, so give it before the --"
@@ -78,6 +79,8 @@ def launch(
     load_plugins()
     native = stack.enter_context(Engine(server_args=prepare_server_args(arguments)))
     manager = native.tokenizer_manager
+    if not manager.is_generation:
+        raise StartupError("--engine sglang only generates; serve embeddings with SGLang itself")
     engine = SglangEngine(
         manager,
         GenerateReqInput,
@@ -116,7 +119,9 @@ def _row_shapes(manager: Any) -> dict[RowKind, tuple[int, ...]]:
     ):
         shapes["indexer_topk"] = (get_num_indexer_layers(config), getattr(config, "index_topk", 0))
     mode = setting(manager, "return_hidden_states_mode")
-    if mode == "full" or (mode != "last" and setting(manager, "enable_return_hidden_states")):
+    is_full = mode == "full" or (mode != "last" and setting(manager, "enable_return_hidden_states"))
+    # A prefill engine keeps none, so a pair would lack the prompt's.
+    if is_full and _is_single(manager):
         shapes["hidden_states"] = (manager.model_config.hidden_size,)
     return {kind: shape for kind, shape in shapes.items() if all(shape)}
 
@@ -124,6 +129,9 @@ def _row_shapes(manager: Any) -> dict[RowKind, tuple[int, ...]]:
 def _has_sampling_masks(manager: Any) -> bool:
     from sglang.srt.environ import envs
 
-    is_single = setting(manager, "disaggregation_mode") == "null"
-    travels = is_single or envs.SGLANG_ENABLE_DISAGG_SAMPLING_MASK.get()
+    travels = _is_single(manager) or envs.SGLANG_ENABLE_DISAGG_SAMPLING_MASK.get()
     return bool(travels and setting(manager, "sampling_backend") != "ascend")
+
+
+def _is_single(manager: Any) -> bool:
+    return bool(setting(manager, "disaggregation_mode") == "null")

@@ -1,0 +1,1 @@
+"""Compares what a real SGLang answers with what comes back through the router."""

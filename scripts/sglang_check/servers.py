@@ -1,0 +1,103 @@
+"""Starts an engine, or a pair of them, and a router in front."""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import aiohttp
+from benchmark.errors import BenchmarkError
+from benchmark.processes import LOOPBACK, Process, free_port
+
+from sglang_check.cases import MODEL_NAME
+
+Way = Literal["http", "grpc", "extended"]
+
+ROOT = Path(__file__).resolve().parents[2]
+_START_SECONDS = 900
+# An engine would otherwise claim most of the memory.
+_FLAGS = (
+    "--max-total-tokens=2048",
+    "--max-running-requests=8",
+    "--mem-fraction-static=0.2",
+    "--dtype=float32",
+    "--skip-server-warmup",
+    "--enable-return-hidden-states",
+    "--disaggregation-transfer-backend=mooncake_tcp",
+)
+_CPU_FLAGS = ("--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule")
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_HOST_IP": LOOPBACK,
+    "MC_TCP_BIND_ADDRESS": LOOPBACK,
+    "SGLANG_ENABLE_DISAGG_SAMPLING_MASK": "1",
+    # The worker is this checkout's, whichever one the environment was built from.
+    "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("pipeline", "router")),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    python: Path
+    model: Path
+    has_experts: bool
+
+
+@dataclass(frozen=True)
+class Urls:
+    engine: str
+    router: str
+
+
+@asynccontextmanager
+async def serving(
+    session: aiohttp.ClientSession, setup: Setup, way: Way, *, pair: bool
+) -> AsyncIterator[Urls]:
+    with ExitStack() as stack:
+        processes, urls = [], {}
+        for role in ("prefill", "decode") if pair else ("null",):
+            port = free_port()
+            command = _engine_command(setup, way, role, port)
+            processes.append(stack.enter_context(Process(f"the engine ({role})", command)))
+            urls[role] = f"{'http' if way == 'http' else 'grpc'}://{LOOPBACK}:{port}"
+        workers = ["--worker-urls", urls.get("null")]
+        if pair:
+            workers = ["--pd-disaggregation", *(f"--{role}={url}" for role, url in urls.items())]
+        port = free_port()
+        serve = [sys.executable, "-m", "tokenway", "serve", "--worker-startup-check-interval=1"]
+        serve += [f"--port={port}", f"--prometheus-port={free_port()}", *workers]
+        router, url = stack.enter_context(Process("the router", serve)), f"http://{LOOPBACK}:{port}"
+
+        async def is_ready() -> bool:
+            if any(process.exit_status is not None for process in processes):
+                raise BenchmarkError("an engine exited")
+            await asyncio.sleep(0.5)
+            try:
+                async with session.get(url + "/readiness") as response:
+                    return response.ok
+            except aiohttp.ClientConnectionError:
+                return False
+
+        await router.wait_until(is_ready, _START_SECONDS)
+        yield Urls(urls["decode" if pair else "null"], url)
+
+
+def _engine_command(setup: Setup, way: Way, role: str, port: int) -> list[object]:
+    python = ["env", *(f"{name}={value}" for name, value in _ENVIRONMENT.items()), setup.python]
+    shared = [f"--model-path={setup.model}", f"--served-model-name={MODEL_NAME}"]
+    shared += [f"--host={LOOPBACK}", f"--port={port}", f"--disaggregation-mode={role}"]
+    shared += [f"--disaggregation-bootstrap-port={free_port()}"]
+    own = [*_FLAGS, *(() if shutil.which("nvidia-smi") else _CPU_FLAGS)]
+    if setup.has_experts:
+        own.append("--enable-return-routed-experts")
+    if way == "extended":
+        return [*python, "-m", "tokenway", "worker", "--engine=sglang", *shared, "--", *own]
+    if way == "grpc":
+        own += ["--grpc-mode", f"--smg-http-sidecar-port={free_port()}"]
+    return [*python, "-m", "sglang.launch_server", *shared, *own]
