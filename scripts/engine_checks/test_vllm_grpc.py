@@ -128,7 +128,7 @@ async def test_the_cache_is_used_reported_and_flushed(cluster):
     batches, first = [], cluster.router.registry.members[0]
     following = asyncio.create_task(first.adapter.follow_kv_events(batches.append))
     assert [await cached_tokens(), await cached_tokens()] == [0, 64]
-    # A subscriber hears only what happens once it is connected.
+    # Prefill holds its blocks until it hears that decode has read them.
     async with asyncio.timeout(60):
         while (await cluster.post("/flush_cache")).status != 200:
             await asyncio.sleep(0.5)
@@ -140,8 +140,14 @@ async def test_the_cache_is_used_reported_and_flushed(cluster):
 async def test_decode_takes_the_cache_from_prefill(cluster, urls):
     if len(urls) == 1:
         pytest.skip("it takes a pair")
-    await cluster.whole("/generate", greedy("Moved. " + STORY, 2))
-    await cluster.whole("/flush_cache", {})
+
+    async def decodes_hit_rate():
+        return (await cluster.get("/get_loads")).json["workers"][1]["ranks"][0]["cache_hit_rate"]
+
+    # These prompts are new to it, so its only hits are what prefill sends.
+    for number in range(8):
+        await cluster.whole("/generate", greedy(f"{number} moved over", 1))
+    assert await decodes_hit_rate() > 0.8
 
 
 async def test_the_worker_describes_itself(cluster):
