@@ -38,6 +38,13 @@ async def test_an_abort_has_every_field_of_the_engines(start, protocol):
     assert '{"type":"abort","message":"Aborted","status_code":null,"err_type":null}' in rest
 
 
+async def test_samples_that_would_share_a_bootstrap_room_reach_no_worker(start):
+    pair = await start("pair", sim={"protocol": "http"})
+    refusal = await pair.post(CHAT, {"messages": HELLO, "n": 2})
+    assert (refusal.status, refusal.error["param"]) == (400, "n")
+    assert [worker.bodies for worker in pair.workers] == [[], []]
+
+
 async def test_a_worker_without_health_check_is_asked_the_standard_way(start, monkeypatch):
     monkeypatch.setattr(Servicer, "HealthCheck", Servicer._unimplemented)
     cluster = await start(health_check_interval_secs=0.01, health_failure_threshold=1)

@@ -66,12 +66,16 @@ def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: P
     named = isinstance(rid, str) and rid != ""
     audit = review_dialect(fields, route, pool)
     needs = audit.needs
+    prompts, count = len(batch or [None]), _sample_count(fields, route, batch)
     if not route.generates:
         needs.setdefault(route.value, Feature.SINGLE_HTTP)
     else:
         _check_what_the_router_knows(fields, route, batch)
         if fields.is_on("return_outputs_via_store"):
             needs["return_outputs_via_store"] = Feature.OUTPUT_STORE
+        # The engine gives all of a prompt's samples one bootstrap room, and older ones then hang.
+        if count > prompts:
+            needs["n"] = Feature.SINGLE_HTTP
     loras = _read_loras(fields, route, pool)
     if len(set(loras)) > 1:
         needs["lora_path"] = Feature.LORA_PATH
@@ -94,8 +98,8 @@ def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: P
         routing_key=request.headers.get(ROUTING_KEY_HEADER) or None,
         names_a_rank=fields.is_set("routed_dp_rank") or fields.is_set("data_parallel_rank"),
         is_batch=batch is not None,
-        prompts=len(batch or [None]),
-        count=_sample_count(fields, route, batch),
+        prompts=prompts,
+        count=count,
         outputs=outputs,
         experts_start=start if isinstance(start, int) else 0,
         wants_prompt_logprobs=_wants_prompt_logprobs(fields, route),
