@@ -163,6 +163,7 @@ def test_the_engine_gets_the_workers_flags_and_then_its_own():
         ("worker --engine sglang -- --model-path=x", "--model-path"),
         ("worker --engine sglang -- --is-embedding", "--is-embedding"),
         ("worker --engine sglang --protocol http", "--engine-http-port"),
+        ("worker --engine sglang --disaggregation-bootstrap-port 0", "bootstrap-port"),
         ("worker --engine sglang --page-size 4", "--page-size"),
         ("worker --engine sim -- --tp-size 2", "--tp-size"),
         ("worker --engine-http-port 1", "--engine-http-port"),

@@ -29,6 +29,8 @@ async def test_a_pair_adds_up_to_a_single_worker(start_pair, client):
     assert first.chunks == single.chunks[:1]
     assert first.complete.finish_reason == "length"
     single.chunks[0].ClearField("input_logprobs")
+    for message in single.chunks[0], single.complete:
+        message.output_logprobs.token_ids_logprobs[0].Clear()
     assert (rest.chunks, rest.complete) == (single.chunks, single.complete)
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from msgspec import structs
+
 from tokenway.workers.checks import check_job
 from tokenway.workers.engine import Engine, SteppedSequence, WholeSequence
 from tokenway.workers.errors import RefusalError
@@ -15,7 +17,7 @@ from tokenway.workers.generation import Generation
 from tokenway.workers.handoff import Handoff, Rooms, fetch_handoff
 from tokenway.workers.health import Health
 from tokenway.workers.job import Bootstrap, Job
-from tokenway.workers.outputs import Prefilled
+from tokenway.workers.outputs import Prefilled, Row
 from tokenway.workers.settings import WorkerSettings
 
 
@@ -100,7 +102,10 @@ class Worker:
         generation.begin(prefilled)
         await sequence.decode()
         if job.bootstrap and generation.role == "prefill":
-            for_decode = Prefilled(prefilled.first_token, prefilled.cached_tokens)
+            # SGLang does not hand the selected logprobs over, and leaves their row empty.
+            blank = [Row([], []) for _ in prefilled.first_token.selected]
+            first_token = structs.replace(prefilled.first_token, selected=blank)
+            for_decode = Prefilled(first_token, prefilled.cached_tokens)
             handoff = Handoff(job.prompt, for_decode, sequence.export_state())
             await self.rooms.offer(job.bootstrap.room, handoff)
 

@@ -1,5 +1,6 @@
 """Starts SGLang's `Engine`, and learns what it can give. It is imported only here, and late."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -34,6 +35,7 @@ _SHARED_SETTINGS = (
 )
 _REFUSED_FLAGS = {
     "--port": "give the worker --port, or --engine-http-port",
+    "--model": "give the worker --model-path, before the --",
     "--grpc-mode": "the worker is the gRPC server",
     "--smg-grpc-mode": "the worker is the gRPC server",
     "--incremental-streaming-output": "the worker reads the engine's cumulative output",
@@ -48,11 +50,15 @@ _REFUSED_FLAGS = {
 def engine_arguments(settings: WorkerSettings, engine_flags: Sequence[str]) -> list[str]:
     if settings.protocol != "grpc":
         raise StartupError("--engine sglang serves gRPC; for its HTTP API, add --engine-http-port")
+    if settings.disaggregation_bootstrap_port == 0:
+        raise StartupError("--disaggregation-bootstrap-port: SGLang cannot pick a free one")
     for flag in (word.partition("=")[0] for word in engine_flags):
         if flag in _REFUSED_FLAGS:
             raise StartupError(f"{flag} cannot go to the engine: {_REFUSED_FLAGS[flag]}")
     given = {name: getattr(settings, name) for name in _SHARED_SETTINGS}
     given["port"] = settings.engine_http_port or settings.port
+    # SGLang sets up the whole process's logging anew.
+    given["log_level"] = logging.getLevelName(logging.root.level).lower()
     return [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
         for name, value in given.items()
