@@ -29,4 +29,5 @@ class ModelFormats:
     @property
     def has_channels(self) -> bool:
         """Whether even a plain answer comes wrapped in markers, as in Harmony."""
-        return any(entry and entry.channel_markers for entry in (self.tools, self.reasoning))
+        calls, thoughts = self.tools, self.reasoning
+        return bool((calls and calls.channel_markers) or (thoughts and thoughts.channel_markers))

@@ -14,11 +14,14 @@ _FEATURES = {
     "return_sampling_mask": Feature.SAMPLING_MASK,
     "return_outputs_via_store": Feature.OUTPUT_STORE,
 }
+_FIELDS = frozenset({*_FEATURES, "sampling_logprobs_mode", "routed_experts_start_len"})
 
 
 def read_extras(
     fields: TrainerFields, sampling: SamplingFields, prompt_length: int, audit: Audit
 ) -> Extras | None:
+    if fields.model_fields_set.isdisjoint(_FIELDS):
+        return None
     if fields.sampling_logprobs_mode and not fields.return_sampling_mask:
         raise FieldError("sampling_logprobs_mode", "needs return_sampling_mask to be true")
     if fields.routed_experts_start_len and not fields.return_routed_experts:

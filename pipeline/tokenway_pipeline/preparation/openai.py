@@ -43,19 +43,19 @@ from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest, O
 
 _COMPLETION_MAX_TOKENS = 16
 # These outputs have no place in OpenAI's own shapes.
-_META_INFO_FIELDS = (
+_META_INFO_FIELDS = {
     "return_sampling_mask",
     "return_flat_raw_sampling_mask",
     "return_flat_raw_top_logprobs",
     "return_flat_raw_output_top_logprobs",
-)
+}
 
 
 def prepare_chat(request: ChatRequest, target: Target, audit: Audit) -> Prepared:
     if request.top_logprobs and not request.logprobs:
         raise FieldError("top_logprobs", "needs logprobs to be true")
-    for name in ("return_token_ids", "return_prompt_token_ids"):
-        if request.stream and getattr(request, name):
+    for name in ("return_token_ids", "return_prompt_token_ids") if request.stream else ():
+        if getattr(request, name):
             raise FieldError(name, "comes only with a whole chat reply, so it cannot be streamed")
     model, offer = target.model, read_offer(request)
     if request.input_ids is None:
@@ -111,8 +111,10 @@ def _common_form(
         if request.stream:
             raise FieldError("return_meta_info", "comes only with a whole reply, not a stream")
         meta = read_meta_form(request, stream=False, base64=True, text=True)
-    elif name := next((name for name in _META_INFO_FIELDS if getattr(request, name)), None):
-        raise FieldError(name, "needs return_meta_info to be true")
+    else:
+        for name in sorted(_META_INFO_FIELDS & request.model_fields_set):
+            if getattr(request, name):
+                raise FieldError(name, "needs return_meta_info to be true")
     return OpenAIForm(
         id=request.rid or f"{id_prefix}-{new_id()}",
         model=request.model or target.model.name,
@@ -201,13 +203,13 @@ def _includes_usage(request: OpenAIRequest, audit: Audit) -> bool:
 
 def _constraints(request: OpenAIRequest) -> dict[str, Constraint]:
     constraints = read_constraints(request)
-    if constraint := _response_constraint(request.response_format):
+    if request.response_format and (constraint := _response_constraint(request.response_format)):
         constraints["response_format"] = constraint
     return constraints
 
 
-def _response_constraint(response_format: dict[str, Any] | None) -> Constraint | None:
-    match response_format or {"type": "text"}:
+def _response_constraint(response_format: dict[str, Any]) -> Constraint | None:
+    match response_format:
         case {"type": "text"}:
             return None
         case {"type": "json_object"}:

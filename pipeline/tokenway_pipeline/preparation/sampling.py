@@ -16,6 +16,15 @@ from tokenway_pipeline.protocols.common import SamplingFields
 from tokenway_pipeline.records import record
 
 _CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf", "structural_tag")
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
 # The wire holds 32-bit floats, and a value that rounded to zero would read as unset.
 _SMALLEST_FACTOR = 1e-30
 _MAX_PARAMS_DEPTH = 16
@@ -59,10 +68,9 @@ def read_sampling(
     require_reasoning: bool = False,
     seed: int | None = None,
 ) -> Sampling:
-    def value(name: str, neutral: float) -> float:
-        given: float | None = getattr(fields, name)
-        return model.sampling_defaults.get(name, neutral) if given is None else given
-
+    numbers = {**_NEUTRAL, **model.sampling_defaults}
+    for name in fields.model_fields_set.intersection(_NEUTRAL):
+        numbers[name] = getattr(fields, name)
     if fields.top_k == 0:
         raise FieldError(prefix + "top_k", "must be at least 1, or -1 for no limit")
     if length.least:
@@ -72,13 +80,13 @@ def read_sampling(
     if fields.stop_token_ids:
         check_ids(fields.stop_token_ids, prefix + "stop_token_ids", model)
     return Sampling(
-        temperature=value("temperature", 1.0),
-        top_p=max(value("top_p", 1.0), _SMALLEST_FACTOR),
-        top_k=int(value("top_k", -1)) or -1,
-        min_p=value("min_p", 0.0),
-        frequency_penalty=value("frequency_penalty", 0.0),
-        presence_penalty=value("presence_penalty", 0.0),
-        repetition_penalty=max(value("repetition_penalty", 1.0), _SMALLEST_FACTOR),
+        temperature=numbers["temperature"],
+        top_p=max(numbers["top_p"], _SMALLEST_FACTOR),
+        top_k=int(numbers["top_k"]) or -1,
+        min_p=numbers["min_p"],
+        frequency_penalty=numbers["frequency_penalty"],
+        presence_penalty=numbers["presence_penalty"],
+        repetition_penalty=max(numbers["repetition_penalty"], _SMALLEST_FACTOR),
         max_new_tokens=length.most,
         min_new_tokens=length.least,
         ignore_eos=fields.ignore_eos,
@@ -86,7 +94,7 @@ def read_sampling(
         logit_bias=_read_logit_bias(fields.logit_bias, prefix + "logit_bias", model)
         if fields.logit_bias
         else {},
-        constraint=_only_constraint(constraints, audit),
+        constraint=_only_constraint(constraints, audit) if constraints else None,
         custom_params=fields.custom_params
         and _checked_params(fields.custom_params, prefix + "custom_params"),
         require_reasoning=require_reasoning,
@@ -115,6 +123,8 @@ def read_stops(fields: SamplingFields, model: Model, format_markers: tuple[str, 
 
 def read_constraints(fields: SamplingFields, prefix: str = "") -> dict[str, Constraint]:
     """By the field that sets each."""
+    if fields.model_fields_set.isdisjoint(_CONSTRAINT_FIELDS):
+        return {}
     return {
         prefix + kind: Constraint(kind, given if isinstance(given, str) else to_json(given))
         for kind in _CONSTRAINT_FIELDS

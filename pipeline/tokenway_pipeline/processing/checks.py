@@ -9,19 +9,20 @@ MISSING = "it was asked for, and the worker did not return it"
 
 
 def check_tokens(sample: Sample, ids: list[int], logprobs: Logprobs | None) -> Fault | None:
-    columns = logprobs or Logprobs([], [])
-    counts = {}
+    columns, count = logprobs or Logprobs([], []), len(ids)
     if options := sample.logprobs:
-        if columns.ids != ids and len(columns.ids) == len(ids):
+        if (scored := min(len(columns.values), len(columns.ids))) != count:
+            return _miscount("output_token_logprobs", scored, count)
+        if columns.ids != ids:
             return "output_token_logprobs", "their ids are not the output's"
-        counts["output_token_logprobs"] = min(len(columns.values), len(columns.ids))
-        if options.top:
-            counts["output_top_logprobs"] = len(columns.top)
-        if options.token_ids:
-            counts["output_token_ids_logprobs"] = len(columns.selected)
-    if sample.extras and sample.extras.sampling_mask:
-        counts["output_token_sampling_mask"] = len(columns.masks)
-    for name, count in counts.items():
-        if count != len(ids):
-            return name, f"{count} entries came with {len(ids)} tokens"
+        if options.top and len(columns.top) != count:
+            return _miscount("output_top_logprobs", len(columns.top), count)
+        if options.token_ids and len(columns.selected) != count:
+            return _miscount("output_token_ids_logprobs", len(columns.selected), count)
+    if sample.extras and sample.extras.sampling_mask and len(columns.masks) != count:
+        return _miscount("output_token_sampling_mask", len(columns.masks), count)
     return None
+
+
+def _miscount(output: str, entries: int, tokens: int) -> Fault:
+    return output, f"{entries} entries came with {tokens} tokens"

@@ -59,7 +59,7 @@ class Shape(ABC, Generic[ChoiceT]):
         self.choices: dict[int, ChoiceT] = {}  # by index
 
     def in_order(self) -> list[ChoiceT]:
-        return [self.choices[index] for index in range(len(self.choices))]
+        return list(map(self.choices.__getitem__, range(len(self.choices))))
 
     @abstractmethod
     def make_choice(self, sample: Sample) -> ChoiceT: ...

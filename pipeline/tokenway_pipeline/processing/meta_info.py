@@ -99,9 +99,9 @@ class MetaInfo:
     def _extend(self, side: str, logprobs: Logprobs) -> None:
         if column := self._columns.get(f"{side}_token_logprobs"):
             column.extend(self._triples(logprobs.values, logprobs.ids))
-        if column := self._columns.get(f"{side}_top_logprobs"):
+        if logprobs.top and (column := self._columns.get(f"{side}_top_logprobs")):
             column.extend(self._rows(logprobs.top))
-        if column := self._columns.get(f"{side}_token_ids_logprobs"):
+        if logprobs.selected and (column := self._columns.get(f"{side}_token_ids_logprobs")):
             column.extend(self._rows(logprobs.selected))
 
     def _triples(self, values: Sequence[float | None], ids: list[int]) -> list[Any]:

@@ -112,14 +112,17 @@ class OpenAIShape(Shape[OpenAIChoice]):
         return {"sglext": rows} if rows else {}
 
     def _usage(self) -> dict[str, Any]:
-        choices = self.in_order()
-        # A prompt counts once, with its first sample: the others only found what that one cached.
-        firsts = {choice.sample.prompt_index: choice for choice in reversed(choices)}.values()
-        prompt = sum(len(choice.sample.prompt_ids) for choice in firsts)
-        completion = sum(choice.completion_tokens for choice in choices)
+        prompt = cached = completion = prompts = 0
+        for choice in self.in_order():
+            completion += choice.completion_tokens
+            # A prompt counts once, with its first sample: the others found what that one cached.
+            if choice.sample.prompt_index == prompts:
+                prompts += 1
+                prompt += len(choice.sample.prompt_ids)
+                cached += choice.cached_tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }

@@ -11,11 +11,12 @@ from tokenway_pipeline.errors import WorkerError
 
 
 def read_output_logprobs(message: pb.OutputLogProbs, start: int = 0) -> Logprobs:
+    top, selected = message.top_logprobs, message.token_ids_logprobs
     return Logprobs(
         message.token_logprobs[start:],
         message.token_ids[start:],
-        _rows(message.top_logprobs[start:]),
-        _rows(message.token_ids_logprobs[start:]),
+        _rows(top[start:]) if top else [],
+        _rows(selected[start:]) if selected else [],
     )
 
 
