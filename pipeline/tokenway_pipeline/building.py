@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -14,7 +13,7 @@ from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.limits import MAX_SAMPLES
 from tokenway_pipeline.preparation.prepared import Relay, Route, Sample
 from tokenway_pipeline.preparation.relay import Fields
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record, replace
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.settings import TimeLimits
 from tokenway_pipeline.trace_context import TraceContext, with_trace_context
@@ -26,8 +25,7 @@ _WHOLE_REPLY_INTERVAL = 128
 _SLOWEST_SECONDS_PER_TOKEN = 4
 
 
-@record
-class Leg:
+class Leg(Record):
     worker: Worker
     request: EngineRequest | RelayRequest
 
@@ -36,8 +34,7 @@ class Leg:
         return Leg(self.worker, replace(self.request, handoff=prefill.handoff))
 
 
-@record
-class Call:
+class Call(Record):
     """One attempt at a job. The last leg is the one that generates."""
 
     placement: Placement

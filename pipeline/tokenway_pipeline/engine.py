@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record
 from tokenway_pipeline.trace_context import TraceContext
 
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
@@ -13,14 +13,12 @@ ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 Row = tuple[list[float], list[int]]
 
 
-@record
-class Constraint:
+class Constraint(Record):
     kind: ConstraintKind
     text: str
 
 
-@record
-class Sampling:
+class Sampling(Record):
     temperature: float
     top_p: float
     top_k: int
@@ -39,15 +37,13 @@ class Sampling:
     seed: int | None
 
 
-@record
-class LogprobOptions:
+class LogprobOptions(Record):
     prompt_start: int | None = None  # None asks for no prompt logprobs
     top: int = 0
     token_ids: Sequence[int] = ()
 
 
-@record
-class Extras:
+class Extras(Record):
     """What a trainer asks for beyond tokens and logprobs."""
 
     routed_experts_start: int | None
@@ -64,8 +60,7 @@ class Extras:
         )
 
 
-@record
-class Bootstrap:
+class Bootstrap(Record):
     """Where the decode leg of a pair finds the prefill leg's KV cache."""
 
     host: str
@@ -73,8 +68,7 @@ class Bootstrap:
     room: int
 
 
-@record
-class EngineRequest:
+class EngineRequest(Record):
     id: str
     prompt_ids: Sequence[int]
     sampling: Sampling
@@ -105,8 +99,7 @@ class Logprobs:
         return Logprobs(self.values[:count], self.ids[:count], *rows)
 
 
-@record
-class Rows:
+class Rows(Record):
     """A tensor with a row for each position from `start` on, in 4-byte numbers."""
 
     start: int
@@ -114,8 +107,7 @@ class Rows:
     data: bytes
 
 
-@record
-class Finish:
+class Finish(Record):
     reason: Literal["stop", "length", "abort"]
     matched: int | str | None = None
     # The engine's own count, where it gave one: a check on the tokens that arrived.

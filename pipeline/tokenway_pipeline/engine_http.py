@@ -5,11 +5,10 @@ from typing import Protocol, runtime_checkable
 
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record
 
 
-@record
-class RelayRequest:
+class RelayRequest(Record):
     path: str
     body: bytes
     headers: Mapping[str, str]

@@ -1,15 +1,13 @@
 """Values that pass from one stage to the next."""
 
-from dataclasses import dataclass
-from typing import TypeVar, dataclass_transform
+from typing import dataclass_transform
 
-T = TypeVar("T")
+from msgspec import Struct
+from msgspec.structs import replace
+
+__all__ = ["Record", "replace"]
 
 
 @dataclass_transform(frozen_default=True)
-def record(cls: type[T]) -> type[T]:
-    """A slotted dataclass that the type checker holds frozen.
-
-    Freezing it at run time too would make each one three times as dear to build.
-    """
-    return dataclass(slots=True)(cls)
+class Record(Struct, frozen=True):
+    """Frozen, and several times cheaper to build than a dataclass."""

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-from dataclasses import replace
 from time import perf_counter
 from typing import Self
 
@@ -11,6 +10,7 @@ from tokenway_pipeline.errors import StallError, WorkerError
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.processing.sink import Sink
+from tokenway_pipeline.records import replace
 from tokenway_pipeline.selection.filters import can_serve, fits
 from tokenway_pipeline.settings import RetrySettings
 

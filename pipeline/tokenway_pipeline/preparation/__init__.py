@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from tokenway_pipeline.errors import FieldError, NoWorkerError, TokenwayError
@@ -29,6 +28,7 @@ from tokenway_pipeline.protocols.common import ModelFields
 from tokenway_pipeline.protocols.embeddings import EmbeddingRequest
 from tokenway_pipeline.protocols.generate import GenerateRequest
 from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest
+from tokenway_pipeline.records import replace
 from tokenway_pipeline.tokenizer import Tokenizer
 
 _ROUTES: Mapping[Route, tuple[type[ModelFields], Callable[[Any, Target, Audit], Prepared]]] = {

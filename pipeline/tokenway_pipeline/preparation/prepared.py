@@ -1,7 +1,6 @@
 """What preparation takes, and what it hands to the other stages."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 
 from msgspec import Raw
@@ -11,7 +10,7 @@ from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
 from tokenway_pipeline.model import Model
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record
 
 ROUTING_KEY_HEADER = "X-SMG-Routing-Key"
 
@@ -42,8 +41,7 @@ class Route(StrEnum):
 _GENERATING = frozenset({Route.GENERATE, Route.CHAT, Route.COMPLETIONS})
 
 
-@record
-class Request:
+class Request(Record):
     route: Route
     body: bytes
     headers: Mapping[str, str]  # looked up without regard to case
@@ -51,8 +49,7 @@ class Request:
     log_id: str = ""  # names it in the log; a client can give it apart from `rid`
 
 
-@dataclass(frozen=True, slots=True)
-class Stops:
+class Stops(Record):
     """Where the router ends a sample's text, and what it leaves out of it."""
 
     strings: tuple[str, ...]
@@ -63,8 +60,7 @@ class Stops:
     format_markers: tuple[str, ...] = ()
 
 
-@record
-class Relay:
+class Relay(Record):
     """A whole request for a worker that tokenizes it and writes the reply itself."""
 
     id: str  # as the client knows it
@@ -89,8 +85,7 @@ class Relay:
     loras: Sequence[str | None] = ()  # one adapter for all its prompts, or one for each
 
 
-@record
-class Sample:
+class Sample(Record):
     """One continuation of one prompt. It is placed, sent and decoded on its own."""
 
     id: str  # as the client knows it
@@ -119,8 +114,7 @@ class Sample:
 Job = Sample | Relay
 
 
-@record
-class MetaForm:
+class MetaForm(Record):
     """How `meta_info` writes its logprobs and sampling masks."""
 
     text_in_logprobs: bool = False
@@ -131,16 +125,14 @@ class MetaForm:
     flat_masks_as_base64: bool = False
 
 
-@record
-class GenerateForm:
+class GenerateForm(Record):
     as_array: bool
     incremental: bool
     prompt_token_ids: bool
     meta: MetaForm
 
 
-@record
-class OpenAIForm:
+class OpenAIForm(Record):
     id: str
     model: str
     include_usage: bool
@@ -149,8 +141,7 @@ class OpenAIForm:
     meta: MetaForm | None  # None leaves `meta_info` out
 
 
-@record
-class Parsing:
+class Parsing(Record):
     """How a chat's text is split into reasoning, content and tool calls."""
 
     reasoning: ReasoningFormat | None
@@ -162,20 +153,17 @@ class Parsing:
     always_has_content: bool  # trainers cannot take a null
 
 
-@record
-class ChatForm:
+class ChatForm(Record):
     common: OpenAIForm
     parsing: Parsing | None = None
 
 
-@record
-class CompletionForm:
+class CompletionForm(Record):
     common: OpenAIForm
     echo: bool
 
 
-@record
-class EmbeddingForm:
+class EmbeddingForm(Record):
     model: str
     as_base64: bool
     dimensions: int | None
@@ -185,8 +173,7 @@ class EmbeddingForm:
 Form = GenerateForm | ChatForm | CompletionForm | EmbeddingForm
 
 
-@record
-class Prepared:
+class Prepared(Record):
     id: str
     jobs: Sequence[Job]
     stream: bool

@@ -7,13 +7,12 @@ from tokenway_pipeline import limits
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.packed_ids import PackedIds, largest
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record
 
 PromptInput = str | list[int] | list[str] | list[list[int]]
 
 
-@record
-class Prompt:
+class Prompt(Record):
     ids: PackedIds
     text: str | None
 

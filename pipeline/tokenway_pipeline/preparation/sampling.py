@@ -1,6 +1,5 @@
 """Settles the sampling parameters: the client's values, over the model's, over the engine's."""
 
-from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
@@ -13,7 +12,7 @@ from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.prepared import Stops
 from tokenway_pipeline.preparation.prompts import check_ids
 from tokenway_pipeline.protocols.common import SamplingFields
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record, replace
 
 _CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf", "structural_tag")
 _NEUTRAL = {
@@ -33,8 +32,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # SGLang's, so that a sample has one seed on 
 T = TypeVar("T")
 
 
-@record
-class Length:
+class Length(Record):
     """The bounds on the output, with the names that this route gives them."""
 
     most: int | None

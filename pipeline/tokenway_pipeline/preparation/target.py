@@ -3,11 +3,10 @@
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.loras import Loras
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record
 
 
-@record
-class Target:
+class Target(Record):
     pool: Pool
     model: Model
     routing_key: str | None

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.engine import EngineCall, Finish, Logprobs
@@ -14,6 +13,7 @@ from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.rows import settle_rows
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.processing.stop_decoder import StopDecoder
+from tokenway_pipeline.records import replace
 
 
 class SampleSink(Sink):

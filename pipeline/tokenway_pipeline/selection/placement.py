@@ -1,15 +1,15 @@
 """Where a job runs, and why."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.preparation.prepared import Job
-from tokenway_pipeline.records import record
+from tokenway_pipeline.records import Record
 from tokenway_pipeline.selection.booking import Booking
 
 
-class Pick(NamedTuple):
+class Pick(Record):
     worker: Worker
     policy: str
     candidates: int
@@ -17,8 +17,7 @@ class Pick(NamedTuple):
     booking: Booking | None  # None where the policy needs no estimates, or has no choice
 
 
-@record
-class Placement:
+class Placement(Record):
     """One worker, or a prefill worker and a decode worker. It counts as their load in a `with`."""
 
     job: Job  # in the form that these workers take

@@ -2,15 +2,15 @@
 
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, fields
 from typing import Self
+
+from msgspec.structs import asdict
 
 from tokenway.sharing.mesh import Mesh
 from tokenway.sharing.news import Assigned, Cached, Charged, Discharged, target_name
 from tokenway.sharing.outbox import Outbox
 from tokenway_pipeline.fleet import Pool, Worker
 from tokenway_pipeline.preparation.prepared import Job
-from tokenway_pipeline.records import record
 from tokenway_pipeline.selection import Selector
 from tokenway_pipeline.selection.holding import Holding
 from tokenway_pipeline.selection.placement import Placement
@@ -23,9 +23,7 @@ _HESITATION = 0.02
 _LONG_PREFILL_SECONDS = 0.05
 
 
-@record
-class _AnnouncedPlacement(Placement):
-    _: KW_ONLY
+class _AnnouncedPlacement(Placement, kw_only=True):
     outbox: Outbox
     unfinished: list[int]  # the number of its charge, until that ends
 
@@ -49,9 +47,6 @@ class _AnnouncedPlacement(Placement):
     def _discharge(self, *, at_first_token: bool) -> None:
         if self.unfinished:
             self.outbox.add(Discharged(self.unfinished.pop(), at_first_token))
-
-
-_PLACEMENT_FIELDS = [field.name for field in fields(Placement)]
 
 
 class AnnouncingSelector(Selector):
@@ -91,8 +86,7 @@ class AnnouncingSelector(Selector):
             if job.routing_key is not None and (policy := self.manual.get(worker.role)):
                 digest, moves = policy.assignment(job.routing_key, worker)
                 self._outbox.add(Assigned(target_name(worker), digest, moves))
-        parts = {name: getattr(placement, name) for name in _PLACEMENT_FIELDS}
-        return _AnnouncedPlacement(**parts, outbox=self._outbox, unfinished=unfinished)
+        return _AnnouncedPlacement(**asdict(placement), outbox=self._outbox, unfinished=unfinished)
 
     def _must_wait(self, query: Query, workers: Sequence[Worker]) -> bool:
         pool = query.job.pool

@@ -1,12 +1,11 @@
 """Our additions to the stock messages, as proto/tokenway/protos/worker_extension.proto has them."""
 
-from dataclasses import replace
-
 import msgspec
 
 from tokenway.protos import worker_extension_pb2 as ext
 from tokenway_pipeline.engine import EngineRequest, Finish, Row, Rows
 from tokenway_pipeline.features import Feature
+from tokenway_pipeline.records import replace
 
 _FEATURES = {
     ext.ABILITY_SEED: Feature.SEED,

@@ -1,9 +1,10 @@
 """Writes the `kv_transfer_params` with which a pair's KV cache goes from prefill to decode."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tokenway_pipeline.engine import Bootstrap, EngineRequest
+from tokenway_pipeline.records import replace
 
 _PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _DECODE = {"do_remote_decode": False, "do_remote_prefill": True}
