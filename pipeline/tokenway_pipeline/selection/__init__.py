@@ -52,7 +52,7 @@ class Selector:
         arrived = query.now
         uncached = query.prompt_tokens - max(query.cached_tokens(likely))
         seconds = uncached / job.pool.prefill_speed.tokens_per_second
-        async with self._holding.turn(lambda: likeliest(candidates(job)[0], failed), seconds):
+        async with self._holding.turn(lambda: _awaited(job, failed), seconds):
             if until_resumed:
                 await until_resumed()
             query.now = self.clock.time()
@@ -114,6 +114,11 @@ class Selector:
             self._indexed_pools.add(query.job.pool)
             booking = Booking(query, worker, self.clock, self._holding.look_again)
         return Pick(worker, name, among, worker.requests, booking)
+
+
+def _awaited(job: Job, failed: Mapping[Worker, int]) -> list[Worker]:
+    """The workers at which it waits for room. There are none while their speed is a guess."""
+    return likeliest(candidates(job)[0], failed) if job.pool.prefill_speed.is_measured else []
 
 
 def _why_none(job: Job) -> TokenwayError:

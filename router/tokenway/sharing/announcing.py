@@ -93,7 +93,6 @@ class AnnouncingSelector(Selector):
         return super()._must_wait(query, workers) or (
             len(workers) > 1
             and bool(self._mesh.peers)
-            and pool.prefill_speed.is_measured
             and self.policies[workers[0].role].policy.holds_requests
             and _is_long(query.prompt_tokens, pool)
             and _is_long(query.prompt_tokens - max(query.cached_tokens(workers)), pool)
