@@ -100,6 +100,9 @@ class Pool:
             other is not worker and (other.role is Role.DECODE) == decodes for other in self.workers
         )
 
+    def has_embedder(self) -> bool:
+        return any(worker.profile.embeds for worker in self.workers)
+
     def lora_names(self) -> list[str]:
         return sorted({name for worker in self.workers for name in worker.profile.loras or ()})
 

@@ -7,9 +7,9 @@ from typing import Any, cast
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.model import Model
-from tokenway_pipeline.preparation import find_pool
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, validate
+from tokenway_pipeline.preparation.pools import find_pool
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.preparation.prompts import (
     check_ids,

@@ -84,15 +84,17 @@ async def test_each_kind_of_model_refuses_the_other_task(start, single):
 
 
 async def test_one_model_can_have_workers_for_each_task(start):
-    cluster = await start(count=3, sim=[{}, EMBEDS, HTTP], policy="round_robin")
-    generator, *embedders = (worker.url for worker in cluster.workers)
+    cluster = await start(
+        count=4, sim=[{}, {"protocol": "http"}, EMBEDS, HTTP], policy="round_robin"
+    )
+    urls = [worker.url for worker in cluster.workers]
 
     async def served_by(path, body):
         answers = [await cluster.post(path, body, headers=EXPLAIN) for _ in range(6)]
         return {legs(answer)[0]["worker"] for answer in answers}
 
-    assert await served_by(PATH, {"input": "a"}) == set(embedders)
-    assert await served_by(COMPLETIONS, {"prompt": "a"}) == {generator}
+    assert await served_by(PATH, {"input": "a"}) == set(urls[2:])
+    assert await served_by(COMPLETIONS, {"prompt": "a"}) == set(urls[:2])
 
 
 async def test_a_failed_input_is_tried_on_another_worker(start):

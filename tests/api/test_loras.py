@@ -141,7 +141,7 @@ async def test_kv_events_credit_the_adapter_alone(start):
 
 
 def test_each_form_of_reported_lora_paths_gives_the_engines_id():
-    """The id is the one that SGLang 0.5.23 logged for this adapter."""
+    """SGLang 0.5.23 served `--lora-paths red=red` under this id."""
     known = "e3af61a97d3456d4948ee70f0a05d2a8"
     for entry in (
         "red=red",

@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tokenway_pipeline.errors import FieldError, NoWorkerError, TokenwayError
+from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Fleet, Pool
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.embeddings import prepare_embeddings
 from tokenway_pipeline.preparation.generate import prepare_generate
-from tokenway_pipeline.preparation.loras import UnknownLoraError, lora_in_model, read_loras
+from tokenway_pipeline.preparation.loras import UnknownLoraError, read_loras
 from tokenway_pipeline.preparation.openai import prepare_chat, prepare_completion
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, split_object, validate
+from tokenway_pipeline.preparation.pools import find_pool, refuse_wrong_task
 from tokenway_pipeline.preparation.prepared import (
     ROUTING_KEY_HEADER,
     Prepared,
@@ -49,28 +50,6 @@ async def prepare(request: Request, fleet: Fleet) -> Prepared:
     return await asyncio.to_thread(_prepare, request, pools)
 
 
-def find_pool(pools: Mapping[str, Pool], name: object) -> Pool:
-    """A fleet with one model takes any name. A LoRA adapter leads to its base model."""
-    if len(pools) == 1:
-        return next(iter(pools.values()))
-    if not pools:
-        raise NoWorkerError("no worker is ready")
-    if isinstance(name, str) and name in pools:
-        return pools[name]
-    known = ", ".join(sorted(pools))
-    if not name:
-        raise FieldError("model", f"is required, since several are served: {known}")
-    bases = [pool for pool in pools.values() if lora_in_model(name, pool, guesses=False)]
-    if len(bases) > 1:
-        loras = [(pool.name, lora_in_model(name, pool, guesses=False)) for pool in bases]
-        spellings = " or ".join(f"{base}:{lora!s:.200}" for base, lora in loras)
-        raise FieldError("model", f"could be an adapter of several models; say {spellings}")
-    if bases:
-        return bases[0]
-    message = f"model: {str(name)[:200]!r} is not served; these are: {known}"
-    raise TokenwayError(404, message, param="model", code="model_not_found")
-
-
 def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
     body = as_utf8(request.body)
     only = next(iter(pools.values())) if len(pools) == 1 else None
@@ -80,8 +59,8 @@ def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
     pool = find_pool(pools, Fields(raw)["model"])
 
     def as_relay() -> Prepared:
-        if request.route.generates:
-            _refuse_wrong_task(request.route, pool, relays=True)
+        if request.route.generates or (request.route is Route.EMBEDDINGS and pool.has_embedder()):
+            refuse_wrong_task(request.route, pool, relays=True)
         prepared = prepare_relay(request, body, raw, pool)
         _refuse_unmet_needs(prepared.jobs[0].needs, pool, relays=True)
         return prepared
@@ -100,7 +79,7 @@ def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
 
 
 def _prepare_samples(request: Request, body: bytes, pool: Pool, model: Model) -> Prepared:
-    _refuse_wrong_task(request.route, pool, relays=False)
+    refuse_wrong_task(request.route, pool, relays=False)
     schema, prepare_route = _ROUTES[request.route]
     fields = validate(schema, parse_object(body))
     audit = Audit()
@@ -131,20 +110,6 @@ def _either_way(prepared: Prepared, as_relay: Callable[[], Prepared], pool: Pool
         twin = replace(relay, id=prepared.id, id_is_unused=False)
         return replace(prepared, jobs=[replace(sample, relay=twin)])
     return prepared
-
-
-def _refuse_wrong_task(route: Route, pool: Pool, *, relays: bool) -> None:
-    """An engine answers with nonsense, or fails all its requests, when given the other task."""
-    embeds = route is Route.EMBEDDINGS
-    for worker in pool.workers:
-        if worker.relays is relays and worker.profile.embeds is embeds:
-            return
-    if not pool.workers:  # They left meanwhile, which is for selection to report.
-        return
-    cause = f"{pool.name!r} is served as an embedding model, which only takes /v1/embeddings"
-    if embeds:
-        cause = f"{pool.name!r} is served as a generation model, which makes no embeddings"
-    raise FieldError("model", cause, code="unsupported_parameter")
 
 
 def _refuse_unmet_needs(needs: Mapping[str, Feature], pool: Pool, *, relays: bool) -> None:

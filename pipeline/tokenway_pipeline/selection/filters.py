@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from tokenway_pipeline.fleet import Role, Worker
-from tokenway_pipeline.preparation.prepared import Job, Relay
+from tokenway_pipeline.preparation.prepared import Job, Relay, Route
 
 
 def form_for(job: Job, worker: Worker) -> Job | None:
@@ -20,7 +20,11 @@ def fits(job: Job, worker: Worker) -> bool:
 def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
     """A pass for each condition that applies, since a call for each worker would cost more."""
     if isinstance(job, Relay):
-        kept = [worker for worker in workers if worker.relays]
+        if job.route.generates:
+            kept = [worker for worker in workers if worker.relays and not worker.profile.embeds]
+        else:  # A server that does not say what it makes may be asked, unless another one says.
+            embeds = job.route is Route.EMBEDDINGS and job.pool.has_embedder()
+            kept = [w for w in workers if w.relays and (w.profile.embeds or not embeds)]
         if job.loras:
             kept = _with_loras(job, set(filter(None, job.loras)), kept)
         return _with_features(job, kept)

@@ -10,8 +10,8 @@ from tokenway.api.responses import json_response
 from tokenway.fleet.registry import Registry
 from tokenway.sharing.peers import Peers
 from tokenway_pipeline.fleet import Pool
-from tokenway_pipeline.preparation import find_pool
 from tokenway_pipeline.preparation.loras import UnknownLoraError, lora_in_model
+from tokenway_pipeline.preparation.pools import find_pool
 
 
 class StatusRoutes:
