@@ -19,7 +19,6 @@ _VLLM_ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).parents[1]),
     "PYTHONDONTWRITEBYTECODE": "",
     "SMG_VLLM_SERVICER_WARMUP": "off",
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",

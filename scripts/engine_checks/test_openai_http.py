@@ -35,7 +35,8 @@ async def until_running(cluster, count, seconds):
             (worker,) = (await cluster.get("/get_loads")).json["workers"]
             if worker["ranks"][0]["num_running_reqs"] == count:
                 return
-            await asyncio.sleep(0.1)
+            # llama.cpp looks for a closed connection only after a second without any result.
+            await asyncio.sleep(1.5)
 
 
 async def test_the_worker_describes_itself(cluster, server):
