@@ -22,7 +22,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def urls(request, tmp_path_factory):
     def start(role):
         connector = role and {"kv_connector": "NixlConnector", "kv_role": role}
-        return engines.vllm("grpc", tmp_path_factory.mktemp("vllm"), connector=connector)
+        return engines.vllm("grpc", tmp_path_factory.mktemp(role or "vllm"), connector=connector)
 
     if request.param == "single":
         with start(None) as url:
@@ -137,17 +137,16 @@ async def test_the_cache_is_used_reported_and_flushed(cluster):
     following.cancel()
 
 
-async def test_decode_takes_the_cache_from_prefill(cluster, urls):
+async def test_decode_takes_the_cache_from_prefill(cluster, urls, tmp_path_factory):
+    """Without the transfer it would run the prompt again, and give the same reply."""
     if len(urls) == 1:
         pytest.skip("it takes a pair")
-
-    async def decodes_hit_rate():
-        return (await cluster.get("/get_loads")).json["workers"][1]["ranks"][0]["cache_hit_rate"]
-
-    # These prompts are new to it, so its only hits are what prefill sends.
-    for number in range(8):
-        await cluster.whole("/generate", greedy(f"{number} moved over", 1))
-    assert await decodes_hit_rate() > 0.8
+    await cluster.whole("/generate", greedy("Moved. " + STORY, 2))
+    log = tmp_path_factory.getbasetemp() / "kv_consumer0/engine.log"
+    async with asyncio.timeout(60):
+        while not re.search("Num successful transfers=[1-9]", log.read_text()):
+            await asyncio.sleep(0.5)
+    assert not re.search("Num failed transfers=[1-9]", log.read_text())
 
 
 async def test_the_worker_describes_itself(cluster):

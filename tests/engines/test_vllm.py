@@ -134,6 +134,16 @@ async def test_another_worker_goes_on_where_one_failed(start_vllm, layout, troub
     assert sound.requests[0].tokenized.input_ids == PROMPT + continuation(PROMPT, 2)
 
 
+async def test_a_slow_reader_holds_back_decode(start_vllm):
+    cluster = await start_vllm("pair", grpc_transport="grpcio")
+    body = asking(400, return_logprob=True, top_logprobs_num=20, stream=True)
+    async with cluster.session.post(cluster.url + "/generate", json=body) as response:
+        await cluster.whole("/generate", body | {"stream": False})
+        await cluster.whole("/generate", body | {"stream": False})
+        assert cluster.router.registry.members[1].load == 1
+        assert (await response.read()).count(b'"output_top_logprobs"') >= 400
+
+
 async def test_the_controls_reach_the_engine(start_vllm):
     cluster = await start_vllm()
     assert (await cluster.get("/workers")).json["workers"][0]["protocol"] == "vllm-grpc"

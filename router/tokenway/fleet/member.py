@@ -25,7 +25,7 @@ class Member:
     description: Description | None = None
     files: ModelFiles | None = None
     pool_name: str | None = None
-    unreachable: bool = False  # whether its last probe found nobody listening
+    unreachable: bool = False  # whether its last probe found nobody that it could ever use
     problem: str | None = "not reached yet"  # why the probes do not let it in
 
     @property

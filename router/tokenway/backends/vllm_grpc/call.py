@@ -81,7 +81,7 @@ class GenerateCall(GrpcCall):
                 self._listener.on_error(error)
 
     def _report_prompt(self, message: pb.GenerateStreamChunk | pb.GenerateComplete) -> None:
-        if self._decodes:  # It counts all that prefill sent it as cached.
+        if self._decodes:  # It can count all that prefill sent it as cached.
             return
         options, logprobs = self._logprobs, None
         if options is not None and options.prompt_start is not None:
