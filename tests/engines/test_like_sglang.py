@@ -6,6 +6,7 @@ from grpc_health.v1 import health_pb2_grpc
 
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO, control
 from tests.support.simulators import until
+from tokenway.workers.grpc_face import responses
 from tokenway.workers.grpc_face.servicer import Servicer
 
 
@@ -36,6 +37,18 @@ async def test_an_abort_has_every_field_of_the_engines(start, protocol):
         await cluster.whole("/abort_request", {"rid": "it"})
         rest = await response.text()
     assert '{"type":"abort","message":"Aborted","status_code":null,"err_type":null}' in rest
+
+
+async def test_a_logprob_without_a_token_is_dropped(start, monkeypatch):
+    def fill_like_a_decode_engine(message, *args, fill=responses._fill, **options):
+        fill(message, *args, **options)
+        message.output_logprobs.token_ids.append(9)
+        message.output_logprobs.token_logprobs.append(-1.0)
+
+    monkeypatch.setattr(responses, "_fill", fill_like_a_decode_engine)
+    body = {"text": "Hi", "return_logprob": True, "sampling_params": {"max_new_tokens": 0}}
+    reply = await (await start("pair")).whole("/generate", body)
+    assert reply["meta_info"]["output_token_logprobs"] == []
 
 
 async def test_samples_that_would_share_a_bootstrap_room_reach_no_worker(start):

@@ -84,12 +84,11 @@ class GenerateCall(GrpcCall):
     def _on_chunk(self, chunk: pb.GenerateStreamChunk, more: Outputs | None) -> None:
         if not self._received or (self._wants_logprobs and chunk.HasField("input_logprobs")):
             self._report_prompt(chunk, more)
-        logprobs = None
+        ids, logprobs = chunk.token_ids[:], None
         if self._wants_logprobs or self._wants_masks:
-            logprobs = read_output_logprobs(chunk.output_logprobs)
+            logprobs = read_output_logprobs(chunk.output_logprobs, ids)
             logprobs.masks = read_masks(more) if more else []
             self._rows_received += len(logprobs.selected)
-        ids = chunk.token_ids[:]
         self._received += len(ids)
         self._listener.on_tokens(ids, logprobs)
 
@@ -102,10 +101,9 @@ class GenerateCall(GrpcCall):
         is_whole = count == complete.completion_tokens or not self._received
         only_scores = not self._received and not self._rows_received and self._wants_logprobs
         if (is_whole and count > self._received) or only_scores:
-            logprobs = read_output_logprobs(complete.output_logprobs, self._received)
-            self._listener.on_tokens(
-                complete.output_ids[self._received :], logprobs if self._wants_logprobs else None
-            )
+            ids = complete.output_ids[self._received :]
+            logprobs = read_output_logprobs(complete.output_logprobs, ids, self._received)
+            self._listener.on_tokens(ids, logprobs if self._wants_logprobs else None)
         finish = read_finish(complete)
         if isinstance(finish, Finish):
             self._listener.on_finish(with_rows(finish, more) if more else finish)

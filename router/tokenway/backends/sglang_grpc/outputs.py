@@ -10,8 +10,10 @@ from tokenway_pipeline.engine import Finish, Logprobs, Row
 from tokenway_pipeline.errors import WorkerError
 
 
-def read_output_logprobs(message: pb.OutputLogProbs, start: int = 0) -> Logprobs:
+def read_output_logprobs(message: pb.OutputLogProbs, ids: list[int], start: int = 0) -> Logprobs:
     top, selected = message.top_logprobs, message.token_ids_logprobs
+    if not ids:  # Asked for no tokens, a decode engine still scores the one that prefill drew.
+        return Logprobs([], [], selected=_rows(selected[start:]))
     return Logprobs(
         message.token_logprobs[start:],
         message.token_ids[start:],
