@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tokenway.config import RouterConfig
-from tokenway.configuring.commands import router_parser, worker_parser
-from tokenway.configuring.parser import SettingsParser
+from tokenway.config.sources.parser import SettingsParser
 from tokenway.options import ConfigError, read_flags
+from tokenway.parsers import router_parser, worker_parser
 from tokenway.replay import cli as replay_cli
 from tokenway.workers import cli as worker_cli
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Self
 
 from tokenway.config import RouterConfig
-from tokenway.configuring.commands import router_parser
-from tokenway.configuring.parser import SettingsParser
+from tokenway.config.sources.parser import SettingsParser
 from tokenway.options import ConfigError, add_flags, did_you_mean, option, read_flags
+from tokenway.parsers import router_parser
 
 __all__ = ["RouterArgs", "launch_router", "main", "parse_router_args"]
 

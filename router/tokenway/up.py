@@ -13,7 +13,7 @@ from pathlib import Path
 import uvloop
 
 from tokenway.config import RouterConfig
-from tokenway.configuring.environment import ROUTER_PREFIX
+from tokenway.config.sources.environment import ROUTER_PREFIX
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
 from tokenway.server import open_service, set_up_process

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from tokenway.config import RouterConfig
-from tokenway.configuring.commands import router_parser
 from tokenway.options import read_flags
+from tokenway.parsers import router_parser
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +36,7 @@ def warnings(monkeypatch):
     """What the parser warns of. A router that ran earlier keeps its log from `caplog`."""
     lines = []
     monkeypatch.setattr(
-        "tokenway.configuring.parser.logger.warning", lambda form, *args: lines.append(form % args)
+        "tokenway.config.sources.parser.logger.warning",
+        lambda form, *args: lines.append(form % args),
     )
     return lines

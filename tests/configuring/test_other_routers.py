@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tokenway.config import RouterConfig
-from tokenway.configuring.commands import router_parser
 from tokenway.options import ConfigError
+from tokenway.parsers import router_parser
 
 HERE = Path(__file__).parent
 THEIRS = (HERE / "other_routers_flags.txt").read_text().partition("\n")[2].split()

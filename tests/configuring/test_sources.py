@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tokenway.config import RouterConfig
-from tokenway.configuring.commands import router_parser, worker_parser
 from tokenway.options import ConfigError
+from tokenway.parsers import router_parser, worker_parser
 
 DOC = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
 EXAMPLE = re.search(r"```yaml\n(.*?)```", DOC, re.DOTALL)[1]

@@ -14,8 +14,8 @@ from tests.kubernetes.control_plane import Namespace
 from tests.support.processes import free_port, tokenway, wait_until_ready
 from tests.support.tools import program
 from tokenway.config import RouterConfig
-from tokenway.configuring.commands import router_parser
 from tokenway.options import read_flags
+from tokenway.parsers import router_parser
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/tokenway"

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from tokenway.backends.adapter import Description
-from tokenway.backends.http_channel import HttpChannel
-from tokenway.backends.model_list import listed_loras
+from tokenway.backends.http_shared.channel import HttpChannel
+from tokenway.backends.http_shared.model_list import listed_loras
 from tokenway.backends.sglang_settings import positive
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.engine_http import RelayListener, RelayRequest

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
-from tokenway.backends.http_channel import HttpChannel
-from tokenway.backends.model_list import listed_loras
+from tokenway.backends.http_shared.channel import HttpChannel
+from tokenway.backends.http_shared.model_list import listed_loras
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.engine_http import RelayListener, RelayRequest
 from tokenway_pipeline.errors import WorkerError

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from tokenway.configuring.command_line import read_command_line
-from tokenway.configuring.environment import read_environment
-from tokenway.configuring.given import Given, Words, plain_name
-from tokenway.configuring.other_routers import Absence
-from tokenway.configuring.values import BadValue, store
+from tokenway.config.sources.command_line import read_command_line
+from tokenway.config.sources.environment import read_environment
+from tokenway.config.sources.given import Given, Words, plain_name
+from tokenway.config.sources.other_routers import Absence
+from tokenway.config.sources.values import BadValue, store
 from tokenway.options import ConfigError, did_you_mean, is_secret
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class SettingsParser(argparse.ArgumentParser):
         """Fill in from the environment, then from the file, whatever is not settled."""
         self._take(read_environment(self.prefix), namespace, settled)
         if namespace.config is not None:
-            from tokenway.configuring.file import read_file
+            from tokenway.config.sources.file import read_file
 
             settled = settled | {action.dest for action in self._origins}
             self._take(read_file(namespace.config), namespace, settled)

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from tokenway.configuring.given import Given
+from tokenway.config.sources.given import Given
 
 ROUTER_PREFIX, WORKER_PREFIX = "TOKENWAY_", "TOKENWAY_WORKER_"
 

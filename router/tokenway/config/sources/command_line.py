@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from tokenway.configuring.given import Given, Words
+from tokenway.config.sources.given import Given, Words
 from tokenway.options import ConfigError
 
 

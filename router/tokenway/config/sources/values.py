@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from tokenway.configuring.given import Value, Words
+from tokenway.config.sources.given import Value, Words
 from tokenway.options import did_you_mean
 
 _SWITCH = dict.fromkeys(["true", "yes", "on", "1"], True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from tokenway.configuring.given import Given, Value
+from tokenway.config.sources.given import Given, Value
 from tokenway.options import ConfigError
 
 _NULLS = ("null", "Null", "NULL", "~")

@@ -1,9 +1,9 @@
 """The parsers of the router's and the worker's settings."""
 
 from tokenway.config import RouterConfig
-from tokenway.configuring.environment import ROUTER_PREFIX, WORKER_PREFIX
-from tokenway.configuring.other_routers import find_absence
-from tokenway.configuring.parser import SettingsParser
+from tokenway.config.sources.environment import ROUTER_PREFIX, WORKER_PREFIX
+from tokenway.config.sources.other_routers import find_absence
+from tokenway.config.sources.parser import SettingsParser
 from tokenway.options import add_flags
 from tokenway.workers import cli as worker_cli
 
