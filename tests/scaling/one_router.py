@@ -99,13 +99,13 @@ async def share_prefixes(one, other):
 
 async def pass_news(sender, receiver):
     """A load that has come and gone shows that all the sender's earlier news has arrived."""
+    await loads_are(receiver.calls, 0)
     request = asyncio.create_task(sender.waits.whole("/generate", body([7], ENDLESS, rid="news")))
-    await loads_are(sender.calls, 1)
+    await loads_are(receiver.calls, 1)
 
     async def is_aborted():
-        return (await receiver.calls.whole("/abort_request", {"rid": "news"}))["aborted"]
+        return (await sender.calls.whole("/abort_request", {"rid": "news"}))["aborted"]
 
     await eventually(is_aborted)
     await request
-    await loads_are(sender.calls, 0)
     await loads_are(receiver.calls, 0)

@@ -3,7 +3,9 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
+import aiohttp
 import grpc
 import psutil
 import pytest
@@ -98,7 +100,8 @@ async def test_the_limits_hold_for_all_processes_and_sigterm_drains_them(workers
         made = workers[0].tokens_generated
         await until(lambda: workers[0].tokens_generated > made + 20)
         assert len(workers[0].running) == 2
-        await one.calls.post("/abort_request", {"abort_all": True})
+        with suppress(aiohttp.ClientError):  # It can exit before it has answered.
+            await one.calls.post("/abort_request", {"abort_all": True})
         assert all([await was_aborted(request) for request in open_requests])
         assert await asyncio.to_thread(router.process.wait, 30) == 0
         assert has_ended(one.child) and has_ended(other.child)

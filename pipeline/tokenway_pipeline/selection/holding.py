@@ -22,14 +22,17 @@ DEFAULT_BATCH_TOKENS = 4096
 PATIENCE = 4
 # A worker that joins, or comes back, is noticed within the longer pause.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+# Among peers, room is a little more than a batch for an overdue request, and less for one with
+# time to spare. So of those that head their lines, the most urgent sees it first.
+_BATCHES_FOR_URGENCY = 0.125
 
 
-def seconds_until_room(workers: Sequence[Worker], now: float) -> float:
-    """Until one of them has no more than a batch to prefill. 0 if one has room now."""
+def seconds_until_room(workers: Sequence[Worker], now: float, batches: float = 1.0) -> float:
+    """Until one of them has no more than so many batches to prefill. 0 if one has room now."""
     soonest = math.inf if workers else 0.0
     for worker in workers:
         backlog, batch = worker.backlog, worker.profile.prefill_batch or DEFAULT_BATCH_TOKENS
-        seconds = backlog.busy_until - now - batch / backlog.tokens_per_second
+        seconds = backlog.busy_until - now - batches * batch / backlog.tokens_per_second
         if seconds <= 0 or not worker.load:
             return 0.0
         soonest = min(soonest, seconds)
@@ -41,10 +44,6 @@ class _Waiter(NamedTuple):
     number: int
     turn: asyncio.Future[None]
     candidates: Callable[[], Sequence[Worker]]
-    hesitation: float
-
-    def seconds_until_room(self, now: float) -> float:
-        return seconds_until_room(self.candidates(), now - self.hesitation)
 
 
 @dataclass(slots=True)
@@ -56,7 +55,7 @@ class _Line:
 
 class Holding:
     def __init__(self, clock: Clock, hesitation: float = 0.0) -> None:
-        """A request lets this share of its prefill's time pass before it takes a free worker."""
+        """`hesitation` is for a router with peers: the share of its prefill time that all wait."""
         self._clock = clock
         self._hesitation = hesitation
         # One for each set of workers, so that nobody waits behind a request for other workers.
@@ -77,12 +76,12 @@ class Holding:
     ) -> AsyncIterator[None]:
         """Waits for the request's turn. It must be placed inside the block."""
         deadline = self._clock.time() + PATIENCE * prefill_seconds
-        if hesitation := self._hesitation * prefill_seconds:
-            await asyncio.sleep(hesitation)
+        if self._hesitation:
+            await asyncio.sleep(self._hesitation * prefill_seconds)
         key = tuple(candidates())
         line = self._lines.setdefault(key, _Line())
         turn = asyncio.get_running_loop().create_future()
-        waiter = _Waiter(deadline, next(self._numbers), turn, candidates, hesitation)
+        waiter = _Waiter(deadline, next(self._numbers), turn, candidates)
         heapq.heappush(line.waiters, waiter)
         try:
             self._advance(key)
@@ -99,6 +98,11 @@ class Holding:
         for key in list(self._lines):
             self._advance(key)
 
+    def _seconds_until_turn(self, first: _Waiter) -> float:
+        now = self._clock.time()
+        urgency = math.asinh(now - first.deadline) if self._hesitation else 0.0
+        return seconds_until_room(first.candidates(), now, 1 + _BATCHES_FOR_URGENCY * urgency)
+
     def _advance(self, key: Hashable) -> None:
         line = self._lines.get(key)
         if line is None or line.released is not None:
@@ -109,7 +113,7 @@ class Holding:
             heapq.heappop(line.waiters)
         if not line.waiters:
             del self._lines[key]
-        elif seconds := line.waiters[0].seconds_until_room(self._clock.time()):
+        elif seconds := self._seconds_until_turn(line.waiters[0]):
             pause = min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             line.timer = self._clock.call_later(pause, partial(self._advance, key))
         else:

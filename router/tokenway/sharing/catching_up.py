@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 20.0
 # For listed workers, when there is no peer to say which of them are up.
-_UNVOUCHED_SECONDS = 2.0
+_UNVOUCHED_SECONDS = 5.0
 # A store drops a listener for which too much is waiting, so a large memory goes in paced parts.
 _KEYS_IN_A_MESSAGE = 5000
 _PAUSE_SECONDS = 0.002
