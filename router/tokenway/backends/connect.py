@@ -6,7 +6,7 @@ from typing import cast
 
 from tokenway.backends.adapter import Adapter
 from tokenway.backends.address import Address
-from tokenway.backends.grpc_channel import GrpcChannel
+from tokenway.backends.grpc_shared.channel import GrpcChannel
 from tokenway.backends.http_shared.call import connection_error
 from tokenway.backends.http_shared.channel import HttpChannel
 from tokenway.backends.transports.endpoint import Endpoint

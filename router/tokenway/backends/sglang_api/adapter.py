@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
-from tokenway.backends.grpc_channel import GrpcChannel
+from tokenway.backends.grpc_shared.channel import GrpcChannel
 from tokenway.backends.sglang_api.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_api.requests import encode_request
 from tokenway.protos import sglang_api_pb2 as pb

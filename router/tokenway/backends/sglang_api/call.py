@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from google.protobuf.message import DecodeError
 
-from tokenway.backends.grpc_call import GrpcCall
+from tokenway.backends.grpc_shared.call import GrpcCall
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos import sglang_api_pb2 as pb
 from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish, Logprobs, Row

@@ -7,11 +7,11 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
+from tokenway.backends.grpc_shared.smg_adapter import SmgAdapter
 from tokenway.backends.sglang_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_grpc.extension import read_announcement
 from tokenway.backends.sglang_grpc.loras import launched_loras
 from tokenway.backends.sglang_grpc.requests import encode_embed_request
-from tokenway.backends.smg_adapter import SmgAdapter
 from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.features import Feature

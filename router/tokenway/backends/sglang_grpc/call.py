@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway.backends.grpc_call import GrpcCall
+from tokenway.backends.grpc_shared.call import GrpcCall
 from tokenway.backends.sglang_grpc.extension import read_masks, read_outputs, with_rows
 from tokenway.backends.sglang_grpc.outputs import (
     read_finish,

@@ -6,7 +6,7 @@ from typing import Any
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway.backends.prompt_field import serialize_with_prompt
+from tokenway.backends.grpc_shared.prompt_field import serialize_with_prompt
 from tokenway.backends.sglang_grpc.extension import encode_options
 from tokenway_pipeline.engine import EngineRequest
 

@@ -3,9 +3,9 @@
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from tokenway.backends.adapter import Description
-from tokenway.backends.prompt_field import serialize_with_prompt
+from tokenway.backends.grpc_shared.prompt_field import serialize_with_prompt
+from tokenway.backends.grpc_shared.smg_adapter import SmgAdapter
 from tokenway.backends.sglang_settings import positive, sampling_defaults
-from tokenway.backends.smg_adapter import SmgAdapter
 from tokenway.backends.vllm_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.vllm_grpc.transfer import Connector
 from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from google.protobuf.message import DecodeError
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from tokenway.backends.grpc_call import GrpcCall
+from tokenway.backends.grpc_shared.call import GrpcCall
 from tokenway.backends.transports.interface import Transport
 from tokenway.backends.vllm_grpc.outputs import read_input_logprobs, read_output_logprobs
 from tokenway.backends.vllm_grpc.requests import encode_request

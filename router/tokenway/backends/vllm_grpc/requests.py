@@ -4,7 +4,7 @@ from zlib import crc32
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from tokenway.backends.prompt_field import serialize_with_prompt
+from tokenway.backends.grpc_shared.prompt_field import serialize_with_prompt
 from tokenway_pipeline.engine import EngineRequest
 from tokenway_pipeline.limits import MAX_INT32
 

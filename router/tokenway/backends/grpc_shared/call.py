@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from grpc import StatusCode
 
-from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.grpc_shared.errors import worker_error
 from tokenway.backends.transports.interface import Stream
 from tokenway_pipeline.engine import EngineListener
 from tokenway_pipeline.errors import WorkerError

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
-from tokenway.backends.grpc_call import GrpcCall
+from tokenway.backends.grpc_shared.call import GrpcCall
 from tokenway.backends.transports.interface import Transport
 from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish
 from tokenway_pipeline.errors import WorkerError

@@ -8,7 +8,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from tokenway.backends.background import BackgroundCalls
-from tokenway.backends.grpc_errors import worker_error
+from tokenway.backends.grpc_shared.errors import worker_error
 from tokenway.backends.transports.choices import TRANSPORTS
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.grpcio import GrpcioTransport

@@ -9,10 +9,10 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from smg_grpc_proto.generated import common_pb2
 
-from tokenway.backends.embed_call import EmbedCall
-from tokenway.backends.grpc_channel import GrpcChannel
-from tokenway.backends.kv_events import follow_kv_events
-from tokenway.backends.tokenizer_download import download_tokenizer
+from tokenway.backends.grpc_shared.channel import GrpcChannel
+from tokenway.backends.grpc_shared.embed_call import EmbedCall
+from tokenway.backends.grpc_shared.kv_events import follow_kv_events
+from tokenway.backends.grpc_shared.tokenizer_download import download_tokenizer
 from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.estimates.kv_events import KvBatch
