@@ -10,7 +10,6 @@ from tokenway_pipeline.engine import Bootstrap, EngineRequest, Finish, LogprobOp
 from tokenway_pipeline.engine_http import RelayRequest
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ids import new_id
-from tokenway_pipeline.limits import MAX_SAMPLES
 from tokenway_pipeline.preparation.prepared import Relay, Route, Sample
 from tokenway_pipeline.preparation.relay import Fields
 from tokenway_pipeline.records import Record, replace
@@ -96,12 +95,10 @@ def _build_relay(relay: Relay, placement: Placement, trace: TraceContext) -> Cal
         # The engine numbers the prompts of a batch, and newer ones abort by the whole id.
         abort_ids = [rid, *(f"{rid}_{i}" for i in range(relay.count) if relay.is_batch)]
     if first.role is Role.PREFILL:
-        # With `n` above 1 the engine would repeat a list of rooms, but it counts on from one.
-        as_lists = relay.is_batch and relay.count == relay.prompts
-        each = [_bootstrap(first) for _ in range(relay.prompts if as_lists else 1)]
+        each = [_bootstrap(first) for _ in range(relay.prompts)]
         for name in ("host", "port", "room"):
             values = [getattr(bootstrap, name) for bootstrap in each]
-            added[f"bootstrap_{name}"] = values if as_lists else values[0]
+            added[f"bootstrap_{name}"] = values if relay.is_batch else values[0]
         if relay.adds_usage_on_a_pair:
             added["stream_options"] = {"include_usage": True}
     legs = []
@@ -145,7 +142,7 @@ def _bootstrap(prefill: Worker) -> Bootstrap:
     """The room is from 1 to 2³¹ − 1, and its remainder names the rank, as the engine expects."""
     ranks = 1 if prefill.dp_rank is None else prefill.profile.dp_size
     # Not from `random`: trainers seed it, and two routers would then share their rooms.
-    turn = 1 + int.from_bytes(os.urandom(8)) % ((2**31 - MAX_SAMPLES) // ranks - 1)
+    turn = 1 + int.from_bytes(os.urandom(8)) % (2**31 // ranks - 1)
     port = prefill.profile.bootstrap_port or DEFAULT_BOOTSTRAP_PORT
     return Bootstrap(prefill.host, port, turn * ranks + (prefill.dp_rank or 0))
 
