@@ -122,19 +122,37 @@ class Pool:
     ) -> bool:
         """Whether a worker of this kind, or a pair of them, has all these features."""
         wanted = frozenset(features)
-        kinds = {
-            (worker.role, worker.profile.pairing)
+        able = [
+            worker
             for worker in self.workers
             if worker.relays == relays and wanted <= worker.profile.features
             if worker.healthy or not healthy
-        }
-        return any(
-            role is Role.REGULAR or (role is Role.PREFILL and (Role.DECODE, pairing) in kinds)
-            for role, pairing in kinds
-        )
+        ]
+        return bool(split_by_role(able)[0])
 
 
 class Fleet(Protocol):
     @property
     def pools(self) -> Mapping[str, Pool]:
         """By model name."""
+
+
+def split_by_role(workers: Iterable[Worker]) -> tuple[list[Worker], list[Worker]]:
+    """The workers at which a job can start, and the decode workers. A pair is of one kind."""
+    entries, regular = list(workers), Role.REGULAR
+    paired = [worker for worker in entries if worker.role is not regular]
+    if not paired:
+        return entries, []
+    decodes = [worker for worker in paired if worker.role is Role.DECODE]
+    kinds, prefill = {(worker.relays, worker.profile.pairing) for worker in decodes}, Role.PREFILL
+    starts = [
+        w
+        for w in entries
+        if w.role is regular or (w.role is prefill and (w.relays, w.profile.pairing) in kinds)
+    ]
+    return starts, decodes
+
+
+def can_serve(workers: Iterable[Worker]) -> bool:
+    """Whether these hold a regular worker, or both halves of a pair."""
+    return bool(split_by_role(workers)[0])

@@ -3,21 +3,28 @@
 import asyncio
 import math
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tokenway_pipeline.building import Call
+from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.engine_http import RelayBackend
 from tokenway_pipeline.errors import StallError, TokenwayError, WorkerError
-from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.settings import TimeLimits
-
-if TYPE_CHECKING:
-    from tokenway_pipeline.dispatch.legs import RunningLeg
 
 # How long the workers get for their last messages, once the output is complete or aborted.
 _SECONDS_FOR_OWED_OUTPUTS = 10.0
 _SECONDS_FOR_FAREWELLS = 1.0
+
+
+class OpenLeg(Protocol):
+    worker: Worker
+    role: Role
+    call: EngineCall
+    told_to_stop: bool
+
+    def blame(self, error: WorkerError, *, is_certain: bool = True) -> None: ...
 
 
 class Attempt:
@@ -38,7 +45,7 @@ class Attempt:
     def __init__(self, call: Call, sink: Sink, limits: TimeLimits) -> None:
         self.sink = sink
         self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.open: list[RunningLeg] = []
+        self.open: list[OpenLeg] = []
         self.waiting = call.legs[1] if call.in_sequence else None  # until prefill has finished
         self.aborted = False
         self.has_output = False
@@ -65,7 +72,7 @@ class Attempt:
             leg.call.abort()
         self._await_last_messages()
 
-    def go_on_with(self, leg: "RunningLeg") -> None:
+    def go_on_with(self, leg: OpenLeg) -> None:
         self.waiting = None
         self.open.append(leg)
         self.sink.read_from(leg.call)
@@ -73,7 +80,7 @@ class Attempt:
     def first_output(self, *, is_first_token: bool) -> None:
         self._call.placement.first_output(is_first_token=is_first_token and not self.aborted)
 
-    def stopped(self, leg: "RunningLeg", *, engine_stops_too: bool) -> None:
+    def stopped(self, leg: OpenLeg, *, engine_stops_too: bool) -> None:
         """The sink has found the output's end before the engine reported one."""
         if self._ending_at is None and engine_stops_too:
             self._await_last_messages()
@@ -85,7 +92,7 @@ class Attempt:
             leg.call.abort()
             self._await_last_messages()
 
-    def finished(self, leg: "RunningLeg", *, aborted: bool) -> None:
+    def finished(self, leg: OpenLeg, *, aborted: bool) -> None:
         self._drop(leg)
         leg.worker.health.succeeded()
         if aborted:  # The other leg would wait for this one in vain.
@@ -95,7 +102,7 @@ class Attempt:
         elif leg.role is not Role.PREFILL:
             self._await_last_messages()
 
-    def failed(self, leg: "RunningLeg", error: WorkerError) -> None:
+    def failed(self, leg: OpenLeg, error: WorkerError) -> None:
         self._drop(leg)
         if self.aborted:  # Some servers answer an abort with an error.
             if not self.open:
@@ -115,7 +122,7 @@ class Attempt:
             leg.call.cancel()
             self._drop(leg)
 
-    def _drop(self, leg: "RunningLeg") -> None:
+    def _drop(self, leg: OpenLeg) -> None:
         self.open.remove(leg)
         # The call refers back to its leg, and a cycle would keep the reply until a collection.
         del leg.call

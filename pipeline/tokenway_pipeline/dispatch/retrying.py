@@ -7,11 +7,11 @@ from time import perf_counter
 from typing import Self
 
 from tokenway_pipeline.errors import StallError, WorkerError
-from tokenway_pipeline.fleet import Worker
+from tokenway_pipeline.fleet import Worker, can_serve
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.records import replace
-from tokenway_pipeline.selection.filters import can_serve, fits
+from tokenway_pipeline.selection.filters import fits
 from tokenway_pipeline.settings import RetrySettings
 
 logger = logging.getLogger(__name__)

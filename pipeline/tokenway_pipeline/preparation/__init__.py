@@ -5,31 +5,30 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Fleet, Pool
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.embeddings import prepare_embeddings
+from tokenway_pipeline.preparation.fields import Fields
 from tokenway_pipeline.preparation.generate import prepare_generate
 from tokenway_pipeline.preparation.loras import UnknownLoraError, read_loras
+from tokenway_pipeline.preparation.mixed import either_way
 from tokenway_pipeline.preparation.openai import prepare_chat, prepare_completion
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, split_object, validate
-from tokenway_pipeline.preparation.pools import find_pool, refuse_wrong_task
+from tokenway_pipeline.preparation.pools import find_pool
 from tokenway_pipeline.preparation.prepared import (
     ROUTING_KEY_HEADER,
     Prepared,
-    Relay,
     Request,
     Route,
-    Sample,
 )
-from tokenway_pipeline.preparation.relay import Fields, prepare_relay
+from tokenway_pipeline.preparation.refusals import refuse_unmet_needs, refuse_wrong_task
+from tokenway_pipeline.preparation.relay import prepare_relay
 from tokenway_pipeline.preparation.target import Target
 from tokenway_pipeline.protocols.common import ModelFields
 from tokenway_pipeline.protocols.embeddings import EmbeddingRequest
 from tokenway_pipeline.protocols.generate import GenerateRequest
 from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest
-from tokenway_pipeline.records import replace
 from tokenway_pipeline.tokenizer import Tokenizer
 
 _ROUTES: Mapping[Route, tuple[type[ModelFields], Callable[[Any, Target, Audit], Prepared]]] = {
@@ -62,7 +61,7 @@ def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
         if request.route.generates or (request.route is Route.EMBEDDINGS and pool.has_embedder()):
             refuse_wrong_task(request.route, pool, relays=True)
         prepared = prepare_relay(request, body, raw, pool)
-        _refuse_unmet_needs(prepared.jobs[0].needs, pool, relays=True)
+        refuse_unmet_needs(prepared.jobs[0].needs, pool, relays=True)
         return prepared
 
     if pool.model is None or request.route not in _ROUTES:
@@ -75,7 +74,7 @@ def _prepare(request: Request, pools: Mapping[str, Pool]) -> Prepared:
         ):
             return as_relay()
         raise
-    return _either_way(prepared, as_relay, pool) if pool.relays else prepared
+    return either_way(prepared, as_relay, pool) if pool.relays else prepared
 
 
 def _prepare_samples(request: Request, body: bytes, pool: Pool, model: Model) -> Prepared:
@@ -85,39 +84,9 @@ def _prepare_samples(request: Request, body: bytes, pool: Pool, model: Model) ->
     audit = Audit()
     audit.review_extras(fields)
     # Before the prompt is read, since one of these fields may stand in for it.
-    _refuse_unmet_needs(audit.needs, pool, relays=False)
+    refuse_unmet_needs(audit.needs, pool, relays=False)
     loras = read_loras(fields.model, fields.lora_path, pool, relays=False)
     target = Target(pool, model, request.headers.get(ROUTING_KEY_HEADER) or None, loras)
     prepared = prepare_route(fields, target, audit)
-    _refuse_unmet_needs(audit.needs, pool, relays=False)
+    refuse_unmet_needs(audit.needs, pool, relays=False)
     return prepared
-
-
-def _either_way(prepared: Prepared, as_relay: Callable[[], Prepared], pool: Pool) -> Prepared:
-    """In a mixed fleet, the policy chooses among all workers where both kinds do equally well."""
-    try:
-        relayed = as_relay()
-    except FieldError:
-        return prepared
-    sample, relay = prepared.jobs[0], relayed.jobs[0]
-    if pool.can_serve(relay.needs.values(), relays=True, healthy=True) and (
-        prepared.warnings or not pool.can_serve(sample.needs.values(), relays=False, healthy=True)
-    ):
-        return relayed
-    if relayed.warnings:
-        return prepared
-    if len(prepared.jobs) == 1 and isinstance(sample, Sample) and isinstance(relay, Relay):
-        twin = replace(relay, id=prepared.id, id_is_unused=False)
-        return replace(prepared, jobs=[replace(sample, relay=twin)])
-    return prepared
-
-
-def _refuse_unmet_needs(needs: Mapping[str, Feature], pool: Pool, *, relays: bool) -> None:
-    for field, feature in needs.items():
-        if not any(w.relays == relays and feature in w.profile.features for w in pool.workers):
-            cause = f"no worker of this fleet can honour it; that takes {feature.value}"
-            raise FieldError(field, cause, code="unsupported_parameter")
-    # Half a pair is a 503 for selection to report, and no fault of these fields.
-    if needs and pool.can_serve((), relays=relays) and not pool.can_serve(needs.values(), relays):
-        cause = "no one worker, or pair of workers, can honour this"
-        raise FieldError(", ".join(needs), cause, code="unsupported_parameter")

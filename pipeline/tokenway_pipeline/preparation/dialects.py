@@ -1,16 +1,14 @@
 """Keeps a relayed request from an OpenAI-style worker that would drop one of its fields."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation.audit import Audit, is_default
+from tokenway_pipeline.preparation.fields import Fields
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.protocols.common import SHARED_ENGINE_FIELDS, TrainerFields
-
-if TYPE_CHECKING:
-    from tokenway_pipeline.preparation.relay import Fields
 
 _SGLANG_ROUTES = frozenset({Route.GENERATE, Route.ENCODE, Route.TOKENIZE, Route.DETOKENIZE})
 # Each with the value that asks for nothing.
@@ -35,7 +33,7 @@ _SGLANG_ONLY: Mapping[str, Any] = {
 }
 
 
-def review_dialect(fields: "Fields", route: Route, pool: Pool) -> Audit:
+def review_dialect(fields: Fields, route: Route, pool: Pool) -> Audit:
     audit = Audit()
     if not any(worker.profile.model_names for worker in pool.workers):
         return audit
@@ -54,7 +52,7 @@ def review_dialect(fields: "Fields", route: Route, pool: Pool) -> Audit:
     return audit
 
 
-def _given(fields: "Fields", defaults: Mapping[str, Any]) -> list[str]:
+def _given(fields: Fields, defaults: Mapping[str, Any]) -> list[str]:
     """A value that is too long to be read is no default."""
     return [
         name

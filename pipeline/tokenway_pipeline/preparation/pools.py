@@ -1,11 +1,10 @@
-"""Finds the pool that a request names, and checks that its workers do that kind of work."""
+"""Finds the pool that a request names."""
 
 from collections.abc import Mapping
 
 from tokenway_pipeline.errors import FieldError, NoWorkerError, TokenwayError
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation.loras import lora_in_model
-from tokenway_pipeline.preparation.prepared import Route
 
 
 def find_pool(pools: Mapping[str, Pool], name: object) -> Pool:
@@ -28,17 +27,3 @@ def find_pool(pools: Mapping[str, Pool], name: object) -> Pool:
         return bases[0]
     message = f"model: {str(name)[:200]!r} is not served; these are: {known}"
     raise TokenwayError(404, message, param="model", code="model_not_found")
-
-
-def refuse_wrong_task(route: Route, pool: Pool, *, relays: bool) -> None:
-    """An engine answers with nonsense, or fails all its requests, when given the other task."""
-    embeds = route is Route.EMBEDDINGS
-    for worker in pool.workers:
-        if worker.relays is relays and worker.profile.embeds is embeds:
-            return
-    if not pool.workers:  # They left meanwhile, which is for selection to report.
-        return
-    cause = f"{pool.name!r} is served as an embedding model, which only takes /v1/embeddings"
-    if embeds:
-        cause = f"{pool.name!r} is served as a generation model, which makes no embeddings"
-    raise FieldError("model", cause, code="unsupported_parameter")

@@ -1,9 +1,7 @@
 """Prepares a request for an HTTP worker. It is read only as far as routing and checking need."""
 
 from collections.abc import Mapping
-from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from tokenway_pipeline.errors import FieldError
@@ -12,6 +10,7 @@ from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.ids import new_id
 from tokenway_pipeline.preparation.dialects import review_dialect
 from tokenway_pipeline.preparation.extras import check_experts_start
+from tokenway_pipeline.preparation.fields import Fields
 from tokenway_pipeline.preparation.loras import Loras, lora_in_model, read_loras
 from tokenway_pipeline.preparation.prepared import (
     ROUTING_KEY_HEADER,
@@ -25,37 +24,6 @@ from tokenway_pipeline.preparation.prompts import check_sample_count
 _PROMPT_FIELDS = {Route.GENERATE: ("text", "input_ids"), Route.COMPLETIONS: ("prompt",)}
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
 _TOKEN_ROUTES = (Route.TOKENIZE, Route.DETOKENIZE, Route.COUNT_TOKENS)
-_LONGEST_OPTION_BYTES = 1 << 20
-
-
-class Fields:
-    """A body's fields, still as JSON. A value of the wrong type is the worker's to refuse."""
-
-    def __init__(self, raw: Mapping[str, Raw]) -> None:
-        self.raw = raw
-
-    def __getitem__(self, name: str) -> Any:
-        raw = self.raw.get(name)
-        if raw is None or len(raw) > _LONGEST_OPTION_BYTES:
-            return None
-        try:
-            return msgspec.json.decode(raw)
-        except (ValueError, RecursionError):
-            return None
-
-    def is_on(self, name: str) -> bool:
-        value = self[name]
-        return any(value) if isinstance(value, list) else bool(value)
-
-    def is_set(self, name: str) -> bool:
-        return name in self.raw and bytes(memoryview(self.raw[name])[:4]) != b"null"
-
-    def items_of(self, name: str) -> list[Raw] | None:
-        """The prompts of a batch, or None for a single prompt."""
-        head = bytes(memoryview(self.raw.get(name, b""))[:256])
-        if head[:1] == b"[" and head[1:].lstrip()[:1] in (b"[", b'"'):
-            return msgspec.json.decode(self.raw[name], type=list[Raw])
-        return None
 
 
 def prepare_relay(request: Request, body: bytes, raw: Mapping[str, Raw], pool: Pool) -> Prepared:

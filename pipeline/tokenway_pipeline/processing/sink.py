@@ -1,4 +1,4 @@
-"""What dispatch pushes a job's output into."""
+"""What dispatch pushes a job's output into. It counts the tokens for the observer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,32 +7,22 @@ from tokenway_pipeline.building import Call
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.preparation.prepared import Job
+from tokenway_pipeline.processing.flow_control import FlowControl
 from tokenway_pipeline.processing.reply import Reply
 
 
-class Sink(ABC):
-    __slots__ = (
-        "_counted",
-        "_first_output",
-        "_may_hold_back",
-        "_source",
-        "_write",
-        "has_shown",
-        "held_back",
-        "is_opaque",
-        "reply",
-        "seconds",
-    )
+class Sink(FlowControl, ABC):
+    __slots__ = ("_counted", "_first_output", "_write", "has_shown", "is_opaque", "seconds")
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
         self.seconds = 0.0  # spent here, in this attempt
         self.has_shown = False  # whether the client has seen any of this job's output
-        self.held_back = False  # whether a slow client is why the worker is silent
+        self.held_back = False
         self.is_opaque = False  # whether the worker is silent until it is done
         self._write = reply.client.stream
         self._may_hold_back = True
-        self._source: EngineCall | None = None
+        self._source = None
         self._counted = 0  # of the generated tokens, those that the observer knows of
         self._first_output: tuple[float, int] | None = None  # its time, and its tokens
 
@@ -41,9 +31,6 @@ class Sink(ABC):
         self._source, self.held_back = source, False
         self.seconds = 0.0
         self.reply.observer.generating.add(self)
-
-    def read_from(self, source: EngineCall) -> None:
-        self._source = source
 
     def end(self, call: Call, last_heard: float) -> None:
         """The attempt is over, well or badly. Its tokens were generated all the same."""
@@ -93,20 +80,3 @@ class Sink(ABC):
     def new_ids(self) -> Sequence[int]:
         """What this attempt has generated, where the router sees ids."""
         return ()
-
-    def stop_holding_back(self) -> None:
-        """The worker's last message must get through, whether or not the client reads."""
-        self._may_hold_back = False
-        self._release()
-
-    def _hold_back(self) -> None:
-        """The client is not keeping up."""
-        if not self.held_back and self._may_hold_back and self._source:
-            self.held_back = True
-            self._source.pause()
-            self.reply.client.when_drained(self._release)
-
-    def _release(self) -> None:
-        self.held_back = False
-        if self._source is not None:
-            self._source.resume()

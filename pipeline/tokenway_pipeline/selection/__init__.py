@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenway_pipeline.clock import Clock
-from tokenway_pipeline.errors import FieldError, NoWorkerError, TokenwayError
 from tokenway_pipeline.fleet import Pool, Role, Worker
-from tokenway_pipeline.preparation.prepared import Job, Sample
+from tokenway_pipeline.preparation.prepared import Job
 from tokenway_pipeline.selection.booking import Booking
-from tokenway_pipeline.selection.filters import can_serve, candidates, form_for, likeliest
+from tokenway_pipeline.selection.filters import candidates, form_for, likeliest
 from tokenway_pipeline.selection.holding import Holding
 from tokenway_pipeline.selection.placement import Pick, Placement
 from tokenway_pipeline.selection.policies import Policy, winner
 from tokenway_pipeline.selection.query import Query
+from tokenway_pipeline.selection.shortage import why_none
 
 
 class NamedPolicy(NamedTuple):
@@ -85,7 +85,7 @@ class Selector:
         held: float = 0.0,
     ) -> Placement:
         if not entries:
-            raise _why_none(query.job)
+            raise why_none(query.job)
         first = self._choose(query, likely)
         job = form_for(query.job, first) or query.job
         if first.role is Role.REGULAR:
@@ -119,28 +119,3 @@ class Selector:
 def _awaited(job: Job, failed: Mapping[Worker, int]) -> list[Worker]:
     """The workers at which it waits for room. There are none while their speed is a guess."""
     return likeliest(candidates(job)[0], failed) if job.pool.prefill_speed.is_measured else []
-
-
-def _why_none(job: Job) -> TokenwayError:
-    if isinstance(job, Sample) and job.weight_version is not None:
-        return NoWorkerError(
-            f"the worker failed, and no other can go on with weight version {job.weight_version!r}"
-        )
-    workers = job.pool.workers
-    loras = {name for name in ((job.lora,) if isinstance(job, Sample) else job.loras) if name}
-    if loras and can_serve(workers):
-        names = ", ".join(repr(name[:200]) for name in sorted(loras))
-        return NoWorkerError(f"no worker, or pair of workers, can take the request with {names}")
-    if job.needs and can_serve(workers):
-        return FieldError(
-            ", ".join(job.needs),
-            "no one worker, or pair of workers, can honour this",
-            code="unsupported_parameter",
-        )
-    roles = {worker.role for worker in workers}
-    if roles == {Role.PREFILL, Role.DECODE} and not can_serve(workers):
-        return NoWorkerError(
-            "no prefill worker has the engine, protocol and KV connector of a decode worker"
-        )
-    missing = {frozenset({Role.PREFILL}): "decode ", frozenset({Role.DECODE}): "prefill "}
-    return NoWorkerError(f"no {missing.get(frozenset(roles), '')}worker can take the request")

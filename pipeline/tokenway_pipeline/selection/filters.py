@@ -1,8 +1,8 @@
 """Keeps the workers that can serve a job, and of those the ones most likely to be alive."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.fleet import Worker, split_by_role
 from tokenway_pipeline.preparation.prepared import Job, Relay, Route
 
 
@@ -61,27 +61,6 @@ def candidates(job: Job) -> tuple[list[Worker], list[Worker]]:
     if decodes and len(alive := [worker for worker in decodes if worker.healthy]) < len(decodes):
         entries = split_by_role(entries + alive)[0] or entries
     return entries, decodes
-
-
-def split_by_role(workers: Iterable[Worker]) -> tuple[list[Worker], list[Worker]]:
-    """The workers at which a job can start, and the decode workers. A pair is of one kind."""
-    entries, regular = list(workers), Role.REGULAR
-    paired = [worker for worker in entries if worker.role is not regular]
-    if not paired:
-        return entries, []
-    decodes = [worker for worker in paired if worker.role is Role.DECODE]
-    kinds, prefill = {(worker.relays, worker.profile.pairing) for worker in decodes}, Role.PREFILL
-    starts = [
-        w
-        for w in entries
-        if w.role is regular or (w.role is prefill and (w.relays, w.profile.pairing) in kinds)
-    ]
-    return starts, decodes
-
-
-def can_serve(workers: Iterable[Worker]) -> bool:
-    """Whether these hold a regular worker, or both halves of a pair."""
-    return bool(split_by_role(workers)[0])
 
 
 def likeliest(workers: list[Worker], failed: Mapping[Worker, int]) -> list[Worker]:

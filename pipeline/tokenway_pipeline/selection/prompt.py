@@ -8,8 +8,8 @@ from msgspec import Raw
 
 from tokenway_pipeline.estimates.blocks import Cursor, pack
 from tokenway_pipeline.packed_ids import from_json
+from tokenway_pipeline.preparation.fields import Fields
 from tokenway_pipeline.preparation.prepared import Job, Relay
-from tokenway_pipeline.preparation.relay import Fields
 
 _ID_FIELDS = ("input_ids", "prompt")
 # In the order in which a chat template writes them.

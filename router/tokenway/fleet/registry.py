@@ -14,9 +14,8 @@ from tokenway.fleet.model_files import ModelFileCache
 from tokenway.fleet.models import settle_model
 from tokenway.fleet.monitor import Monitor
 from tokenway.options import ConfigError
-from tokenway_pipeline.fleet import Pool, Role, Worker
+from tokenway_pipeline.fleet import Pool, Role, Worker, can_serve
 from tokenway_pipeline.health import Health
-from tokenway_pipeline.selection.filters import can_serve
 
 logger = logging.getLogger(__name__)
 
