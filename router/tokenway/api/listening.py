@@ -1,6 +1,5 @@
 """Serves an aiohttp application on a port."""
 
-import asyncio
 import logging
 import socket
 import ssl
@@ -12,6 +11,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from tokenway.api.unsent import until_sent
 from tokenway.options import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -27,13 +27,8 @@ class Listener:
     runner: web.AppRunner
 
     async def until_flushed(self) -> None:
-        """A slow client may not have read the end of a reply that is complete."""
-        server = self.runner.server
-        while server and any(
-            connection.transport and connection.transport.get_write_buffer_size()
-            for connection in server.connections
-        ):
-            await asyncio.sleep(0.02)
+        if server := self.runner.server:
+            await until_sent(lambda: (connection.transport for connection in server.connections))
 
 
 @asynccontextmanager

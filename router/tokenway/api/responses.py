@@ -23,6 +23,8 @@ _ADVICE = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+# A client's pool would otherwise send its next try down the same connection.
+_LAST_ON_A_CONNECTION = ("shutting_down", "unreadable_body")
 
 
 def json_response(
@@ -37,7 +39,10 @@ def error_response(error: TokenwayError, headers: Mapping[str, str]) -> web.Resp
         headers = {**error.headers, REQUEST_ID_HEADER: headers[REQUEST_ID_HEADER]}
         return web.Response(body=error.content, status=error.status, headers=headers)
     advice = _ADVICE.get(error.status, {})
-    return json_response(error.body(), error.status, {**headers, **advice})
+    response = json_response(error.body(), error.status, {**headers, **advice})
+    if error.code in _LAST_ON_A_CONNECTION:
+        response.force_close()
+    return response
 
 
 def error_event(error: TokenwayError) -> bytes:
@@ -67,7 +72,10 @@ def as_client_error(error: Exception, request: web.Request) -> TokenwayError:
         case web.HTTPException():
             return TokenwayError(error.status, f"{request.method} {request.path}: {error.reason}")
         case web.RequestPayloadError():
-            return TokenwayError(400, f"the request body cannot be read: {error}")
+            request.content.feed_eof()  # Or aiohttp reads on, and logs the failure as a crash.
+            cause = getattr(error.__cause__, "message", error)
+            message = f"the request body cannot be read: {cause}"
+            return TokenwayError(400, message, code="unreadable_body")
     logger.error("%s %s failed", request.method, request.path, exc_info=error)
     return TokenwayError(500, "the router failed; its log has the cause")
 

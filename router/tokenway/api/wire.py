@@ -9,6 +9,8 @@ from functools import lru_cache
 
 from aiohttp import HttpVersion11, web
 
+from tokenway.api.unsent import until_sent
+
 # Events are held only until the loop has dealt with what it read, and never more than this.
 _MOST_UNSENT_BYTES = 1 << 16
 
@@ -138,7 +140,9 @@ class _AlreadySent(web.StreamResponse):
         return self._stays_open
 
     async def prepare(self, request: web.BaseRequest) -> None:
-        pass
+        # Once it is closed, a TLS connection drops what it has not sent within 30 seconds.
+        if not self._stays_open and request.secure:
+            await until_sent(lambda: [request.transport])
 
     async def write_eof(self, data: bytes = b"") -> None:
         pass
