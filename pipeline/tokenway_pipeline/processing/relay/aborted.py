@@ -7,7 +7,7 @@ from tokenway_pipeline.errors import TokenwayError
 from tokenway_pipeline.preparation.prepared import Relay, Route
 from tokenway_pipeline.processing.choice import encode, sse
 from tokenway_pipeline.processing.relay.documents import parse
-from tokenway_pipeline.processing.relay.pieces import split_events
+from tokenway_pipeline.processing.relay.events import split_events
 
 
 def aborted_reply(relay: Relay, *, stream: bool) -> bytes:

@@ -9,8 +9,9 @@ from tokenway_pipeline.preparation.prepared import Relay
 from tokenway_pipeline.processing.choice import encode
 from tokenway_pipeline.processing.relay.checks import check_part
 from tokenway_pipeline.processing.relay.documents import failure_in, parse, parts_of
+from tokenway_pipeline.processing.relay.events import split_events
 from tokenway_pipeline.processing.relay.merging import PairMerger
-from tokenway_pipeline.processing.relay.pieces import outline, split_events
+from tokenway_pipeline.processing.relay.pieces import outline
 from tokenway_pipeline.processing.relay.tensors import TENSOR_KEYS, TensorShelf
 from tokenway_pipeline.processing.reply import Reply
 

@@ -1,5 +1,6 @@
 """Takes an HTTP worker's bytes to the client: events as they come, a whole reply at its end."""
 
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 
 from tokenway_pipeline.building import Call
@@ -10,11 +11,10 @@ from tokenway_pipeline.preparation.prepared import Relay, Route
 from tokenway_pipeline.processing.relay.aborted import aborted_ending, aborted_reply
 from tokenway_pipeline.processing.relay.checks import Sightings, token_counts
 from tokenway_pipeline.processing.relay.editor import Editor
-from tokenway_pipeline.processing.relay.pieces import EventCutter, PieceCutter
+from tokenway_pipeline.processing.relay.events import EventCutter, ends_a_stream, is_done
+from tokenway_pipeline.processing.relay.pieces import PieceCutter
 from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.sink import Sink
-
-_DONE = b"data: [DONE]"
 
 
 class RelaySink(Sink):
@@ -67,13 +67,12 @@ class RelaySink(Sink):
             aborted = self._editor.read_prefill(pieces, stream=self._prefill_streams)
             self._release_events()
             return aborted
+        must_end = self._streams and self._relay.route.generates
         if rest := self._cutter.flush():
-            if self._streams and self._relay.route.generates and rest.strip() != _DONE:
+            if must_end and b"data:" in rest and not is_done(rest):
                 raise WorkerError(502, "the worker's stream ended inside an event")
             self._take(rest)
-        last = self._pieces[-1] if self._pieces else self._latest[1]
-        ends_well = last.rstrip().endswith(b"[DONE]") or b'"error"' in last
-        if self._streams and self._relay.route.generates and not ends_well:
+        if must_end and not ends_a_stream(self._pieces[-1] if self._pieces else self._latest[1]):
             raise WorkerError(502, "the worker's stream ended unfinished")
         self._is_complete = True
         return False
@@ -82,7 +81,7 @@ class RelaySink(Sink):
         return self._owes_prefill if role is Role.PREFILL else not self._is_complete
 
     def has_everything(self) -> bool:
-        has_ended = self._is_complete or self._latest[1].rstrip().endswith(_DONE)
+        has_ended = self._is_complete or is_done(self._latest[1])
         return has_ended and not self._owes_prefill
 
     def remainder(self) -> None:
@@ -112,7 +111,8 @@ class RelaySink(Sink):
         relay = self._relay
         if self._streams:
             counted = next((events for events in self._latest[::-1] if b"_tokens" in events), b"")
-            self._reported = token_counts(relay.route, [counted[counted.rfind(b"data: {") :]])
+            last_event = counted[max(0, counted.rfind(b"data: {")) :]
+            self._reported = token_counts(relay.route, [last_event])
         elif self._is_complete:
             self._reported = token_counts(relay.route, self._pieces)
         prompt, cached, completion = self._reported
@@ -123,12 +123,19 @@ class RelaySink(Sink):
 
     def _take(self, piece: bytes) -> None:
         piece = self._editor.restore_ids(piece)
-        if self._streams and not self._owes_prefill:
-            self._pass_on(piece)
-        else:
+        if not self._streams:
             self._pieces.append(piece)
-            if not self._streams:
-                self._sightings.scan(piece)
+            self._sightings.scan(piece)
+            return
+        if not self.has_shown:  # After a comment of the router's, the mark would hide a field.
+            piece = piece.removeprefix(BOM_UTF8)
+            self.reply.client.set_head(*self._head)
+        if b"data:" not in piece:  # Only comments, so another worker can still take over.
+            self._write(piece)
+        elif self._owes_prefill:
+            self._pieces.append(piece)
+        else:
+            self._pass_on(piece)
 
     def _release_events(self) -> None:
         self._owes_prefill = False
@@ -141,14 +148,13 @@ class RelaySink(Sink):
         if self._editor.parses:
             events = self._editor.edit_events(events)
         self._sightings.scan(events)
-        if self.reply.is_strict and events.rstrip().endswith(_DONE):
+        if self.reply.is_strict and is_done(events):
             self._report_missing_outputs()  # The error must take the place of this ending.
         if not self.has_shown:
             self._first_output = self.reply.note_first_token(), 1
-            self.reply.client.set_head(*self._head)
         if events:
             self._latest = (self._latest[1], events)
-            self._events += events.count(b"data: {")
+            self._events += events.count(b"data: {") or events.count(b"data:{")
             self.has_shown = True
             if not self._write(events):
                 self._hold_back()

@@ -18,7 +18,7 @@ from tokenway_pipeline.processing.relay.documents import (
     parse,
     parts_of,
 )
-from tokenway_pipeline.processing.relay.pieces import split_events
+from tokenway_pipeline.processing.relay.events import split_events
 from tokenway_pipeline.processing.relay.tensors import TENSOR_KEYS, TensorShelf
 
 _ENVELOPE = ("id", "object", "created", "model", "choices", "usage", "sglext")
