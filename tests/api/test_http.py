@@ -111,6 +111,16 @@ async def test_an_offer_to_upgrade_is_passed_over(single, together):
             assert await connection.text()
 
 
+async def test_headers_that_are_for_one_hop_do_not_reach_a_worker(start):
+    cluster = await start(count=0)
+    async with scripted_worker() as worker, connect(cluster.url) as connection:
+        await cluster.whole("/workers", {"url": worker.url})
+        connection.send(post(WHOLE, *JAVA_UPGRADE, "X-Mine: 1"))
+        assert (await connection.reply())[0] == 200
+    passed = [name for name in ("Upgrade", "HTTP2-Settings", "X-Mine") if name in worker.headers[0]]
+    assert passed == ["X-Mine"]
+
+
 async def test_http_1_0_gets_no_chunks(single):
     for body in (WHOLE, STREAM):
         async with connect(single.url) as connection:

@@ -28,6 +28,8 @@ def for_client(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def _passing(headers: Mapping[str, str], left_out: set[str]) -> dict[str, str]:
+    if options := headers.get("Connection"):  # It names more headers that are for one hop only.
+        left_out = left_out.union(options.lower().replace(",", " ").split())
     # Bytes that are not UTF-8 arrive as surrogates, which cannot be written again.
     return {
         name: value
