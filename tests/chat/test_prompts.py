@@ -98,6 +98,16 @@ async def test_what_a_template_ignores_is_named(single):
         assert text in warnings
 
 
+async def test_an_earlier_refusal_or_legacy_call_is_shown_or_named(start_with):
+    cluster = await start_with("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    refused = {"role": "assistant", "content": None, "refusal": "No.", "function_call": None}
+    assert await prompt_for(cluster, [*HELLO, refused]) == ("[Hello][No.]", "")
+    called = [*HELLO, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}]
+    assert (await prompt_for(cluster, called))[1].startswith("messages[].function_call: ")
+    reader = await start_with("{{ messages[-1].function_call.name }}")
+    assert await prompt_for(reader, called) == ("f", "")
+
+
 async def test_bad_input_is_refused_by_name(agent):
     arguments = "messages[1].tool_calls[0].function.arguments"
     picture = {"type": "image_url", "image_url": {"url": "data:,"}}

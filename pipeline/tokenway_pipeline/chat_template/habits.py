@@ -16,6 +16,7 @@ _CALL_ID = "probe0001"  # Mistral's templates take only nine letters and digits.
 _ARGUMENTS = {"probe_key": "probe_value"}
 _BARE_TOOL = {"name": "probe_tool"}
 _TOOL = {**_BARE_TOOL, "description": "", "parameters": {"type": "object", "properties": {}}}
+_RARE_FIELDS = ("function_call", "refusal", "audio")
 _USER = {"role": "user", "content": "question"}
 
 
@@ -26,6 +27,7 @@ class Habits:
     wants_arguments_as_text: bool
     shows_calls: bool
     reads_reasoning: bool
+    unread_fields: tuple[str, ...]  # of the rarer ones in an assistant's message
     # Whether a message with calls may have content or reasoning, but not both.
     takes_one_text_with_calls: bool
     # Whether it fails on a tool with no description or no parameters.
@@ -67,6 +69,7 @@ def observe_habits(tree: jinja2.nodes.Template, render: Render) -> Habits:
         wants_arguments_as_text=as_text,
         shows_calls=shows_calls,
         reads_reasoning=not words.isdisjoint({"reasoning_content", "thinking", "reasoning"}),
+        unread_fields=tuple(name for name in _RARE_FIELDS if name not in words),
         takes_one_text_with_calls=shows_calls
         and not attempt(_calling(arguments, content="a", thinking="b", reasoning_content="b")),
         needs_tool_details=bool(attempt([_USER])) and not attempt([_USER], _BARE_TOOL),

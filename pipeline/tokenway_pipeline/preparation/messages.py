@@ -34,6 +34,7 @@ def _prepare(message: Message, field: str, habits: Habits, audit: Audit) -> dict
     else:
         prepared["content"] = content if isinstance(content, str) else "\n".join(texts)
     if role == "assistant":
+        _review_rare_fields(prepared, habits, audit)
         _prepare_calls(prepared, field, habits, audit)
         _prepare_reasoning(prepared, habits, audit)
     return prepared
@@ -50,6 +51,14 @@ def _texts(parts: list[dict[str, Any]], field: str, audit: Audit) -> list[str]:
             case _:
                 raise FieldError(f"{field}[{index}]", 'must be like {"type": "text", "text": "…"}')
     return texts
+
+
+def _review_rare_fields(message: dict[str, Any], habits: Habits, audit: Audit) -> None:
+    for name in filter(message.get, habits.unread_fields):
+        if name == "refusal" and isinstance(message[name], str) and not message["content"]:
+            message["content"] = message[name]  # It is what the assistant said.
+        else:
+            audit.warn(f"messages[].{name}", "ignored, since the chat template does not read it")
 
 
 def _prepare_calls(message: dict[str, Any], field: str, habits: Habits, audit: Audit) -> None:
