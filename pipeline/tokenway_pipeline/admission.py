@@ -4,7 +4,7 @@ import asyncio
 from time import perf_counter
 
 from tokenway_pipeline.errors import OverloadError
-from tokenway_pipeline.ports import Observer
+from tokenway_pipeline.observing import Observer
 from tokenway_pipeline.settings import AdmissionSettings
 
 

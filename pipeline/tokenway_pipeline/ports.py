@@ -1,15 +1,11 @@
 """What the pipeline needs from the door that a request came in by."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:  # The stages import this module.
     from tokenway_pipeline.preparation.prepared import Prepared
     from tokenway_pipeline.processing.choice import Shape
-    from tokenway_pipeline.stopwatch import Stopwatch
-
-Stage = Literal["preparation", "selection", "building", "dispatch", "processing"]
-Wait = Literal["queued", "held"]
 
 
 class Client(Protocol):
@@ -38,32 +34,3 @@ class Client(Protocol):
 
     def when_drained(self, callback: Callable[[], None]) -> None:
         """Call back once the client has caught up."""
-
-
-class Generating(Protocol):
-    def take_new_tokens(self) -> int:
-        """Those generated since the last call. `Observer.tokens` will then leave them out."""
-
-
-class Observer(Protocol):
-    """Told a few times for each request, and never for each token."""
-
-    generating: set[Generating]  # the attempts under way, for whoever wants a count meanwhile
-
-    def begin_attempt(self) -> "Stopwatch": ...
-
-    def waited(self, reason: Wait, seconds: float) -> None: ...
-
-    def stage(self, stage: Stage, seconds: float) -> None: ...
-
-    def first_token(self, seconds: float) -> None: ...
-
-    def between_tokens(self, seconds: float) -> None:
-        """The mean of one attempt."""
-
-    def tokens(self, prompt: int, cached: int, completion: int) -> None: ...
-
-    def retried(self, *, resumed: bool) -> None: ...
-
-    def mismatch(self, output: str) -> None:
-        """A worker's output disagreed with itself, or with what was asked."""

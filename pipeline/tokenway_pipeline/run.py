@@ -11,7 +11,8 @@ from tokenway_pipeline.dispatch import dispatch
 from tokenway_pipeline.dispatch.retrying import Attempts, Retries
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import Fleet
-from tokenway_pipeline.ports import Client, Observer
+from tokenway_pipeline.observing import Observer, Stopwatch
+from tokenway_pipeline.ports import Client
 from tokenway_pipeline.preparation import prepare
 from tokenway_pipeline.preparation.prepared import Job, Request
 from tokenway_pipeline.processing import process
@@ -19,7 +20,6 @@ from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.selection import Selector
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.settings import TimeLimits
-from tokenway_pipeline.stopwatch import Stopwatch
 from tokenway_pipeline.traffic import AbortedError, Ticket, Traffic
 
 

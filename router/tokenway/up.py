@@ -16,8 +16,9 @@ from tokenway.config import RouterConfig
 from tokenway.config.sources.environment import ROUTER_PREFIX
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
-from tokenway.server import open_service, set_up_process
+from tokenway.server import open_service
 from tokenway.stopping import Service, serve_until_signalled, stop_signals
+from tokenway.tuning import set_up_process
 
 DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
 

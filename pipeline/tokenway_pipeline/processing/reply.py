@@ -6,7 +6,8 @@ from time import perf_counter
 from typing import Any, Self
 
 from tokenway_pipeline.errors import TokenwayError
-from tokenway_pipeline.ports import Client, Observer
+from tokenway_pipeline.observing import Observer
+from tokenway_pipeline.ports import Client
 from tokenway_pipeline.preparation.prepared import (
     ChatForm,
     CompletionForm,

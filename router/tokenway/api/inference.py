@@ -11,7 +11,7 @@ from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
 from tokenway.observability.request_ids import request_id
 from tokenway_pipeline.errors import TokenwayError, WorkerError
-from tokenway_pipeline.ports import Observer
+from tokenway_pipeline.observing import Observer
 from tokenway_pipeline.preparation.prepared import Request, Route
 from tokenway_pipeline.run import Pipeline
 

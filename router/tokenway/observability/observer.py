@@ -1,9 +1,8 @@
 """Turns what the pipeline reports into metrics."""
 
 from tokenway.observability.metrics import Metrics
-from tokenway_pipeline.ports import Stage, Wait
+from tokenway_pipeline.observing import Stage, Stopwatch, Wait
 from tokenway_pipeline.preparation.prepared import Route
-from tokenway_pipeline.stopwatch import Stopwatch
 
 
 class RouteObserver:

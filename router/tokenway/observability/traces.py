@@ -10,10 +10,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
 from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.ports import Stage, Wait
+from tokenway_pipeline.observing import Stage, Stopwatch, Wait
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.selection.placement import Placement
-from tokenway_pipeline.stopwatch import Stopwatch
 from tokenway_pipeline.trace_context import read_trace_context
 
 _PROPAGATOR = TraceContextTextMapPropagator()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tempfile import TemporaryFile
 
 from tokenway_pipeline.admission import Admission
-from tokenway_pipeline.ports import Observer
+from tokenway_pipeline.observing import Observer
 from tokenway_pipeline.settings import AdmissionSettings
 
 # While requests are queued, since another process does not say when it frees a place.

@@ -10,10 +10,11 @@ from tokenway.options import ConfigError
 from tokenway.processes.admission import Board, SharedAdmission
 from tokenway.processes.pipe import Pipe
 from tokenway.processes.seat import Orders, Seat, Started
-from tokenway.server import open_router, set_up_process
+from tokenway.server import open_router
 from tokenway.sharing.mesh import Mesh
 from tokenway.sharing.peers import PARENT, Peers
 from tokenway.stopping import serve_until_signalled
+from tokenway.tuning import set_up_process
 
 
 def main(orders: Orders) -> None:

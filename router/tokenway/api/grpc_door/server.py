@@ -6,9 +6,9 @@ from pathlib import Path
 
 import grpc
 
-from tokenway.api.app import Handlers
 from tokenway.api.grpc_door.service import add_inference
 from tokenway.api.grpc_door.standard import add_health, add_reflection
+from tokenway.api.handlers import Handlers
 from tokenway.config import RouterConfig
 from tokenway.grpc_listening import bind_server
 from tokenway.options import ConfigError

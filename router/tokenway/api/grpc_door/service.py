@@ -6,12 +6,12 @@ from functools import partial
 import grpc
 
 from tokenway.api.access import check_key
-from tokenway.api.app import Handlers
 from tokenway.api.controls import AbortBody
 from tokenway.api.grpc_door.calls import read_headers, read_request
 from tokenway.api.grpc_door.exchange import GrpcExchange
 from tokenway.api.grpc_door.parsing import parse_request
 from tokenway.api.grpc_door.statuses import Context, fail
+from tokenway.api.handlers import Handlers
 from tokenway.config import RouterConfig
 from tokenway.observability.request_ids import REQUEST_ID_HEADER, request_id
 from tokenway.v1 import inference_pb2 as pb

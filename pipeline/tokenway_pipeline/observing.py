@@ -1,11 +1,43 @@
-"""Times the stages."""
+"""What the pipeline tells metrics and traces, and the watch that times its stages."""
 
 from time import perf_counter
+from typing import Literal, Protocol
 
 from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.ports import Observer, Stage
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.trace_context import TraceContext
+
+Stage = Literal["preparation", "selection", "building", "dispatch", "processing"]
+Wait = Literal["queued", "held"]
+
+
+class Generating(Protocol):
+    def take_new_tokens(self) -> int:
+        """Those generated since the last call. `Observer.tokens` will then leave them out."""
+
+
+class Observer(Protocol):
+    """Told a few times for each request, and never for each token."""
+
+    generating: set[Generating]  # the attempts under way, for whoever wants a count meanwhile
+
+    def begin_attempt(self) -> "Stopwatch": ...
+
+    def waited(self, reason: Wait, seconds: float) -> None: ...
+
+    def stage(self, stage: Stage, seconds: float) -> None: ...
+
+    def first_token(self, seconds: float) -> None: ...
+
+    def between_tokens(self, seconds: float) -> None:
+        """The mean of one attempt."""
+
+    def tokens(self, prompt: int, cached: int, completion: int) -> None: ...
+
+    def retried(self, *, resumed: bool) -> None: ...
+
+    def mismatch(self, output: str) -> None:
+        """A worker's output disagreed with itself, or with what was asked."""
 
 
 class Stopwatch:

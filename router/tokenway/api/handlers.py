@@ -1,0 +1,37 @@
+"""What answers the routes. The HTTP server and the gRPC door share it."""
+
+from tokenway.api.controls import ControlRoutes
+from tokenway.api.exchanges import OpenExchanges
+from tokenway.api.inference import InferenceRoute
+from tokenway.api.status import StatusRoutes
+from tokenway.api.workers import WorkerRoutes
+from tokenway.config import RouterConfig
+from tokenway.fleet.registry import Registry
+from tokenway.observability.exporting import Tracing
+from tokenway.observability.metrics import Metrics
+from tokenway.sharing.roster import Roster
+from tokenway.status_page import StatusPage
+from tokenway_pipeline.preparation.prepared import Route
+from tokenway_pipeline.run import Pipeline
+
+
+class Handlers:
+    def __init__(
+        self,
+        config: RouterConfig,
+        pipeline: Pipeline,
+        roster: Roster,
+        registry: Registry,
+        metrics: Metrics,
+        exchanges: OpenExchanges,
+        tracing: Tracing | None,
+    ) -> None:
+        self.fleet = registry
+        self.peers = roster.peers
+        self.inference = {
+            r: InferenceRoute(r, pipeline, metrics, exchanges, tracing) for r in Route
+        }
+        self.controls = ControlRoutes(registry, pipeline, roster.peers)
+        self.status = StatusRoutes(registry, exchanges, roster.peers)
+        self.workers = WorkerRoutes(registry, roster, config.worker_startup_timeout_secs)
+        self.page = StatusPage(config, registry, metrics)
