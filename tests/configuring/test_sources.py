@@ -1,16 +1,15 @@
 import dataclasses
 import json
 import re
-from pathlib import Path
 
 import pytest
 
+from tests.support.docs import example
 from tokenway.config import RouterConfig
 from tokenway.options import ConfigError
 from tokenway.parsers import router_parser, worker_parser
 
-DOC = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-EXAMPLE = re.search(r"```yaml\n(.*?)```", DOC, re.DOTALL)[1]
+EXAMPLE = example("configuration.md", "pd_disaggregation")
 MEANING = RouterConfig(
     host="0.0.0.0",
     port=8000,

@@ -1,6 +1,7 @@
 """The official client runs a tool loop against `tokenway up` and the real model."""
 
 import json
+import shlex
 import subprocess
 from typing import Literal
 
@@ -8,7 +9,9 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.docs import example
 from tests.support.processes import free_port, tokenway, wait_until_ready
+from tests.support.tools import program
 from tokenway.hub import DEFAULT_MODEL, locate
 from tokenway.up import DEFAULT_TEMPLATE
 from tokenway_pipeline.chat_template import ChatTemplate
@@ -24,7 +27,7 @@ class Report(pydantic.BaseModel):
     sky: Literal["snow", "sun"]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def client():
     port = free_port()
     with tokenway("up", "--port", port, "--prometheus-port", 0, stdout=subprocess.DEVNULL) as up:
@@ -57,6 +60,14 @@ def test_parse_and_stream_run_a_two_turn_loop(client):
     assert len(ids) == second.usage.prompt_tokens
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in prompt
     assert "The tool returned: snow" in prompt
+
+
+def test_the_documented_curl_gets_its_call(client):
+    _, address, *flags = shlex.split(example("chat.md", "tool_choice"))
+    url = f"http://127.0.0.1:{client.base_url.port}/{address.partition('/')[2]}"
+    reply = json.loads(subprocess.check_output([program("curl"), "--silent", url, *flags]))
+    [call] = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
 
 
 def test_plain_chats_render_as_with_the_models_own_template():

@@ -2,14 +2,11 @@
 
 import asyncio
 import json
-import re
 import sys
-from pathlib import Path
 
 from tests.support.clusters import CHAT, HELLO
+from tests.support.docs import example
 from tests.support.tools import program
-
-DOC = (Path(__file__).parents[2] / "docs" / "grpc.md").read_text()
 
 
 async def run(cluster, *command):
@@ -22,7 +19,8 @@ async def run(cluster, *command):
 
 async def test_grpcurl_lists_the_service_and_streams_a_chat(open_door):
     grpcurl, cluster = program("grpcurl"), await open_door()
-    listing, chatting = re.findall(r"^grpcurl (.*)$", DOC.replace("\\\n", ""), re.MULTILINE)
+    listing = example("grpc.md", "30001 list").removeprefix("grpcurl ")
+    chatting = example("grpc.md", "ChatStream").removeprefix("grpcurl ")
     services = await run(cluster, "sh", "-c", f"'{grpcurl}' {listing}")
     assert {"tokenway.v1.Inference", "grpc.health.v1.Health"} <= set(services.split())
     output = await run(cluster, "sh", "-c", f"'{grpcurl}' {chatting}")
@@ -33,6 +31,6 @@ async def test_grpcurl_lists_the_service_and_streams_a_chat(open_door):
 
 
 async def test_the_python_client(open_door):
-    [code] = re.findall(r"```python\n(.*?)```", DOC, re.DOTALL)
+    code = example("grpc.md", "import grpc")
     output = await run(await open_door(), sys.executable, "-c", code)
     assert output == "4 4 (6, 4, 2)\n"

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests.kubernetes.control_plane import Namespace
+from tests.support.docs import example
 from tests.support.processes import free_port, tokenway, wait_until_ready
 from tests.support.tools import program
 from tokenway.config import RouterConfig
@@ -19,9 +20,8 @@ from tokenway.parsers import router_parser
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/tokenway"
-DOC = (ROOT / "docs/deployment.md").read_text()
-DOCUMENTED_VALUES = yaml.safe_load(re.search(r"```yaml\n(.*?)```", DOC, re.DOTALL)[1])
-DOCUMENTED_INSTALL = shlex.split(re.search(r"^helm (.*)", DOC, re.MULTILINE)[1])
+DOCUMENTED_VALUES = yaml.safe_load(example("deployment.md", "prefillSelector"))
+DOCUMENTED_INSTALL = shlex.split(example("deployment.md", "helm install"))[1:]
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from tokenway.config import RouterConfig
 
 SHORT = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
 KEYS = {"api_key": "client-secret", "admin_api_key": "admin-secret"}
-PROBES = {"health", "liveness", "readiness"}
+# The probes, and the status page's shell at `/`, which holds no data.
+OPEN = {"health", "liveness", "readiness", ""}
 AUTHORITY = trustme.CA()
 
 
@@ -20,7 +21,7 @@ def bearer(key):
     return {"headers": {"Authorization": f"Bearer {key}"}}
 
 
-async def test_no_route_but_the_probes_is_open_without_its_key(start):
+async def test_no_route_but_the_probes_and_the_page_is_open_without_its_key(start):
     cluster = await start(**KEYS)
     opened_by = {}
     for route in cluster.router.listener.runner.app.router.routes():
@@ -33,7 +34,7 @@ async def test_no_route_but_the_probes_is_open_without_its_key(start):
         opened_by.setdefault(path.strip("/"), set()).update(keys)
         await cluster.post("/continue_generation", **bearer("admin-secret"))
 
-    assert {path for path, keys in opened_by.items() if len(keys) != 1} == PROBES
+    assert {path for path, keys in opened_by.items() if len(keys) != 1} == OPEN
     assert opened_by["generate"] == opened_by["v1/models"] == {"client-secret"}
     assert opened_by["workers"] == opened_by["abort_request"] == {"admin-secret"}
 

@@ -1,9 +1,7 @@
 import asyncio
 import json
 import logging
-import re
 from contextlib import AsyncExitStack
-from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
@@ -13,6 +11,7 @@ from msgspec import msgpack
 from tests.scaling import one_router
 from tests.scaling.one_router import begin, listed, loads_are, pass_news
 from tests.support.clusters import Cluster
+from tests.support.docs import example
 from tests.support.peers import PASSWORD, eventually, two_processes
 from tests.support.routing import ids, route
 from tests.support.simulators import simulator, until
@@ -22,7 +21,6 @@ from tokenway.options import ConfigError
 from tokenway.server import open_router
 
 KEY, CHANNEL = "tokenway:v1:default:workers", "tokenway:v1:default:messages:0"
-MANUAL_PAGE = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 STICKY = {"policy": "manual", "assignment_mode": "min_group"}
 
 
@@ -146,7 +144,7 @@ async def test_a_new_key_that_reaches_two_replicas_at_once_gets_one_worker(repli
 
 async def test_processes_and_replicas_combine_and_a_dead_ones_load_expires(replica, store, workers):
     near = await replica()
-    [command] = re.findall(r"^tokenway serve (--processes.*)", MANUAL_PAGE, re.MULTILINE)
+    command = example("scaling.md", "--state-url").removeprefix("tokenway serve ")
     flags = [store.url if word.startswith("redis://") else word for word in command.split()]
     async with two_processes(*flags) as router:
         far, _ = await router.sides()
@@ -208,7 +206,7 @@ async def test_two_fleets_stay_apart_in_one_store(replica, store, workers, apart
 
 async def test_the_documented_format_is_read_and_written(replica, store, workers):
     """Every release must pass this as it stands."""
-    [example] = re.findall(r"```json\n(.*?)```", MANUAL_PAGE, re.DOTALL)
+    documented = example("scaling.md", "stamp")
     url, gone = workers[0].url, "grpc://127.0.0.1:1"
     entry = {
         "stamp": 1767225600000000,
@@ -216,7 +214,7 @@ async def test_the_documented_format_is_read_and_written(replica, store, workers
         "worker_type": "prefill",
         "bootstrap_port": 8998,
     }
-    assert json.loads(example) == entry | {"url": "grpc://10.0.0.7:31000"}
+    assert json.loads(documented) == entry | {"url": "grpc://10.0.0.7:31000"}
     store.client.hset(KEY, url, json.dumps(entry | {"from_a_later_release": 1}))
     store.client.hset(KEY, gone, '{"stamp": 1, "removed": true}')
     store.client.hset(KEY, "damaged", "{")
