@@ -7,7 +7,7 @@ from typing import Any
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.preparation.prepared import Relay
 from tokenway_pipeline.processing.choice import encode
-from tokenway_pipeline.processing.relay.checks import check_part
+from tokenway_pipeline.processing.relay.checks import Sightings, check_part
 from tokenway_pipeline.processing.relay.documents import failure_in, parse, parts_of
 from tokenway_pipeline.processing.relay.events import split_events
 from tokenway_pipeline.processing.relay.merging import PairMerger
@@ -35,14 +35,12 @@ class Editor:
             relay.wants_prompt_logprobs or not relay.outputs.isdisjoint(TENSOR_KEYS)
         )
         self.parses = self.merges or (reply.is_strict and relay.route.generates)
-        self._shelf = TensorShelf()
-        self._merger = PairMerger(relay, self._shelf)
+        self.sightings = Sightings(relay, stream=reply.is_stream)
+        if pair or self.parses:
+            self._shelf = TensorShelf()
+            self._merger = PairMerger(relay, self._shelf)
         self._sglext_event: Any = None
         self._has_seen_sglext = False
-
-    @property
-    def keys_from_prefill(self) -> set[str]:
-        return self._merger.placed
 
     def read_prefill(self, pieces: list[bytes], *, stream: bool) -> bool:
         """Whether prefill was aborted. Raises the failure that its 200 may hide."""
@@ -95,6 +93,12 @@ class Editor:
             if not (is_usage and self.merges and self._relay.adds_usage_on_a_pair):
                 edited += self._as_event(document) if self.merges else [event]
         return b"".join(edited)
+
+    def report_missing_outputs(self, *, has_rows: bool = True) -> None:
+        for key, cause in self.sightings.faults():
+            from_prefill = self.merges and key in self._merger.placed
+            if not from_prefill and (has_rows or key != "routed_experts"):
+                self._reply.mismatch(self._relay.id, key, cause)
 
     def _release_sglext(self, usage: object) -> Iterable[bytes]:
         document, self._sglext_event = self._sglext_event, None
