@@ -1,6 +1,7 @@
 """The Tokenway router: the process around the pipeline.
 
-`Policy`, `Query` and `Worker` are what a routing policy of one's own is written with.
+`Policy`, `Query` and `Worker` are what a routing policy of one's own is written with. The other
+public modules are `launch_router` and `v1`. All else is internal, as docs/architecture.md says.
 """
 
 from importlib import import_module
