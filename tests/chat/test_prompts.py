@@ -108,6 +108,13 @@ async def test_an_earlier_refusal_or_legacy_call_is_shown_or_named(start_with):
     assert await prompt_for(reader, called) == ("f", "")
 
 
+async def test_a_speakers_name_is_shown_or_named(start_with):
+    named = [{"role": "user", "content": "Hello", "name": "guest"}]
+    deaf = await start_with("{{ messages[0].content }}")
+    assert (await prompt_for(deaf, named))[1].startswith("messages[].name: ")
+    assert await prompt_for(await start_with("{{ messages[0].name }}"), named) == ("guest", "")
+
+
 async def test_bad_input_is_refused_by_name(agent):
     arguments = "messages[1].tool_calls[0].function.arguments"
     picture = {"type": "image_url", "image_url": {"url": "data:,"}}

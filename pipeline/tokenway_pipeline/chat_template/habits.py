@@ -26,6 +26,7 @@ class Habits:
     roles_with_parts: frozenset[str]  # whose content it can read as a list
     wants_arguments_as_text: bool
     shows_calls: bool
+    shows_names: bool  # of the speakers
     reads_reasoning: bool
     unread_fields: tuple[str, ...]  # of the rarer ones in an assistant's message
     # Whether a message with calls may have content or reasoning, but not both.
@@ -68,6 +69,7 @@ def observe_habits(tree: jinja2.nodes.Template, render: Render) -> Habits:
         roles_with_parts=frozenset(role for role in reads if reads[role]),
         wants_arguments_as_text=as_text,
         shows_calls=shows_calls,
+        shows_names="probe_name" in attempt([{**_USER, "name": "probe_name"}], None),
         reads_reasoning=not words.isdisjoint({"reasoning_content", "thinking", "reasoning"}),
         unread_fields=tuple(name for name in _RARE_FIELDS if name not in words),
         takes_one_text_with_calls=shows_calls

@@ -28,6 +28,9 @@ def _prepare(message: Message, field: str, habits: Habits, audit: Audit) -> dict
         raise FieldError(f"{field}.content", "is required")
     if role == "developer" and not habits.knows_developer:
         role = prepared["role"] = "system"
+    # A tool's name only repeats that of its call.
+    if "name" in prepared and role not in ("tool", "function") and not habits.shows_names:
+        audit.warn("messages[].name", "ignored, since the chat template does not read it")
     texts = _texts(content, f"{field}.content", audit) if isinstance(content, list) else []
     if texts and role in habits.roles_with_parts:
         prepared["content"] = [{"type": "text", "text": text} for text in texts]

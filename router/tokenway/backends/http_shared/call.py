@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import aiohttp
 
 from tokenway.backends.http_headers import for_client
+from tokenway.backends.http_shared.pushing import push_body
 from tokenway_pipeline.engine_http import RelayListener, RelayRequest
 from tokenway_pipeline.errors import RelayedError, WorkerError
 
@@ -38,7 +39,7 @@ class RelayCall:
         self._send_aborts = send_aborts
         self._listener = listener
         self._open = True
-        self._resumed: asyncio.Future[None] | None = None
+        self._socket: asyncio.Transport | None = None  # while the body is read
         self._task = asyncio.create_task(self._run(session, request, headers))
 
     def cancel(self) -> None:
@@ -58,12 +59,12 @@ class RelayCall:
             loop.call_soon(self._listener.on_error, WorkerError(503, "the request was aborted"))
 
     def pause(self) -> None:
-        self._resumed = self._resumed or asyncio.get_running_loop().create_future()
+        if self._socket is not None and not self._socket.is_closing():
+            self._socket.pause_reading()
 
     def resume(self) -> None:
-        resumed, self._resumed = self._resumed, None
-        if resumed is not None and not resumed.done():
-            resumed.set_result(None)
+        if self._socket is not None and not self._socket.is_closing():
+            self._socket.resume_reading()
 
     async def _run(
         self, session: aiohttp.ClientSession, request: RelayRequest, headers: Mapping[str, str]
@@ -95,7 +96,15 @@ class RelayCall:
         self._listener.on_head(
             response.status, headers, response.content_type == "text/event-stream"
         )
-        while self._open and (data := await response.content.readany()):
+        self._socket = response.connection and response.connection.transport
+        # The connection serves other requests after this one, so it must not stay paused.
+        response.content.on_eof(self._let_go_of_socket)
+        await push_body(response.content, self._take)
+
+    def _take(self, data: bytes) -> None:
+        if self._open:
             self._listener.on_data(data)
-            if self._resumed is not None:
-                await self._resumed
+
+    def _let_go_of_socket(self) -> None:
+        self.resume()
+        self._socket = None
