@@ -36,6 +36,7 @@ _POLICIES: Mapping[str, Callable[[RouterConfig], Policy]] = {
     "manual": lambda config: Manual(config.assignment_mode, config.max_idle_secs),
     "consistent_hashing": lambda _: ConsistentHashing(),
 }
+_IMPORT_HINT = "; a module is named without .py, and is installed or in a folder on PYTHONPATH"
 _CACHE_AWARE_SETTINGS = ("cache_threshold", "balance_abs_threshold", "balance_rel_threshold")
 
 
@@ -60,7 +61,8 @@ def _load(flag: str, name: str, config: RouterConfig) -> NamedPolicy:
     try:
         policy = resolve_name(installed.get(name, name))()
     except Exception as error:  # The user's code can raise anything.
-        raise ConfigError(f"{flag}: cannot load {name!r}: {error!r}") from error
+        hint = _IMPORT_HINT if isinstance(error, ModuleNotFoundError) else ""
+        raise ConfigError(f"{flag}: cannot load {name!r}: {error!r}{hint}") from error
     if not isinstance(policy, Policy):
         raise ConfigError(f"{flag}: {name!r} is not a subclass of tokenway.Policy")
     return NamedPolicy(name, policy)

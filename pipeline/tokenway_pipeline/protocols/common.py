@@ -18,9 +18,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _unless_packed(value: Any, check: Callable[[Any], Any]) -> Any:
-    """A long prompt arrives packed, and so can hold nothing but ids."""
-    return value if type(value) is array else check(value)
+def _check_ids(value: Any, check: Callable[[Any], Any]) -> Any:
+    if type(value) is array:  # A long prompt arrives packed, and so can hold nothing but ids.
+        return value
+    # A writer without integers sends every id as a float, so the first one tells.
+    if type(value) is list and value and type(value[0]) is float:
+        value = [_whole_number(number) for number in value]
+    return check(value)
 
 
 _WHOLE = BeforeValidator(_whole_number)
@@ -30,7 +34,7 @@ CountOrOff = Annotated[int, Field(ge=-1, le=limits.MAX_INT32), _WHOLE]
 SampleCount = Annotated[int, Field(ge=1, le=limits.MAX_N), _WHOLE]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _WHOLE]
 TokenIds = Annotated[
-    list[Annotated[int, Field(ge=0)]], Field(fail_fast=True), WrapValidator(_unless_packed)
+    list[Annotated[int, Field(ge=0)]], Field(fail_fast=True), WrapValidator(_check_ids)
 ]
 TokenIdBatch = Annotated[list[TokenIds], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]

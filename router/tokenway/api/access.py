@@ -32,6 +32,8 @@ def check_key(headers: Mapping[str, str], key: str) -> None:
     # Digests are compared, so that not even the key's length shows in the time taken.
     if not hmac.compare_digest(_digest(given.strip()), _digest(key)):
         message = "this route needs its key, as `Authorization: Bearer KEY`"
+        if given:
+            message = "this is not the route's key; the admin routes can have one of their own"
         raise TokenwayError(401, message, code="invalid_api_key")
 
 

@@ -69,6 +69,8 @@ def as_client_error(error: Exception, request: web.Request) -> TokenwayError:
         case web.HTTPRequestEntityTooLarge():
             limit = f"{request.client_max_size} bytes (--max-payload-size)"
             return TokenwayError(413, f"the request body is larger than {limit}")
+        case web.HTTPNotFound():
+            return TokenwayError(404, f"{request.method} {request.path}: Not Found{_hint(request)}")
         case web.HTTPException():
             return TokenwayError(error.status, f"{request.method} {request.path}: {error.reason}")
         case web.RequestPayloadError():
@@ -78,6 +80,21 @@ def as_client_error(error: Exception, request: web.Request) -> TokenwayError:
             return TokenwayError(400, message, code="unreadable_body")
     logger.error("%s %s failed", request.method, request.path, exc_info=error)
     return TokenwayError(500, "the router failed; its log has the cause")
+
+
+def _hint(request: web.Request) -> str:
+    """Most wrong paths come from a base URL with too much or too little in it."""
+    path = request.path.rstrip("/")
+    if path == "/metrics":
+        return "; the metrics are on --prometheus-port"
+    known = {resource.canonical for resource in request.app.router.resources()}
+    parts = path.split("/")
+    for count in 2, 1:
+        ending = "/" + "/".join(parts[-count:])
+        for meant in "/v1" + ending, ending:
+            if meant in known:
+                return f"; did you mean {meant}?"
+    return ""
 
 
 @web.middleware

@@ -22,6 +22,7 @@ _IDLE_SECONDS = 4.0
 class HttpChannel:
     def __init__(self, endpoint: Endpoint, health_path: str, *, passes_credentials: bool) -> None:
         self.health_path = health_path
+        self._has_answered = False
         self.unawaited = BackgroundCalls()
         self._endpoint = endpoint
         self._tls = endpoint.tls.context() if endpoint.tls else True
@@ -69,7 +70,13 @@ class HttpChannel:
             ) as response:
                 body = await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            raise connection_error(error) from None
+            failure = connection_error(error)
+            was_reached = not isinstance(error, aiohttp.ClientConnectorError | TimeoutError)
+            if was_reached and not self._has_answered:
+                hint = "a gRPC worker needs grpc://, and one with TLS https://"
+                failure = WorkerError(failure.status, f"{failure}; {hint}")
+            raise failure from None
+        self._has_answered = True
         if follow and response.status == 307:  # To the same path with a slash, never elsewhere.
             return await self.call(method, path + "/", timeout)
         if response.status >= 300:

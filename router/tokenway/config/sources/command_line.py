@@ -19,6 +19,9 @@ def read_command_line(arguments: Sequence[str], passed_on: str | None) -> Iterat
         elif uses:
             uses[-1].append(argument)
         else:
-            raise ConfigError("the first argument is no flag; a file is given with --config FILE")
+            raise ConfigError(
+                "the first argument is no flag; a file is given with --config FILE, "
+                "and a model with --model-path"
+            )
     for flag, *words in uses:
         yield Given(flag, Words(words), "--")
