@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.clusters import CHAT, COMPLETIONS
-from tests.support.simulators import simulator
+from tests.support.simulators import simulator, simulator_pair
 from tokenway.cli import main
 from tokenway.options import ConfigError
 
@@ -39,6 +39,18 @@ async def test_a_grpc_worker_given_as_http_is_told_its_scheme(start, tiny_model)
         answer = await cluster.post("/workers", {"url": f"http://127.0.0.1:{worker.port}"})
     assert answer.status == 503
     assert "needs grpc://" in answer.error["message"]
+
+
+async def test_half_of_a_pair_that_is_added_as_a_single_worker_is_warned_of(start, tiny_model):
+    cluster = await start(count=0)
+    async with simulator_pair(tiny_model) as (prefill, decode):
+        wrong = await cluster.post("/workers", {"url": prefill.url})
+        right = await cluster.post("/workers", {"url": decode.url, "worker_type": "decode"})
+    warning = f"worker_type: {prefill.url} runs as prefill, not as regular"
+    assert [answer.headers.get("X-Tokenway-Warning") for answer in (wrong, right)] == [
+        warning,
+        None,
+    ]
 
 
 async def test_a_policy_that_is_not_found_is_told_where_modules_are(start):

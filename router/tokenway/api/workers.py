@@ -7,6 +7,7 @@ from aiohttp import web
 from pydantic import Field
 
 from tokenway.api.responses import json_response, read_body
+from tokenway.api.warnings import warning_headers
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
 from tokenway.sharing.roster import Roster
@@ -50,6 +51,9 @@ class WorkerRoutes:
             raise FieldError("url", str(error)) from None
         # Shielded, or a client that hangs up would leave the worker with this process alone.
         await asyncio.shield(self._admit(member, spec, was_known))
+        if member.role_mismatch:
+            warnings = [f"worker_type: {member.role_mismatch}", *headers.values()]
+            headers = warning_headers(request.path, warnings)
         return json_response({**describe_worker(member), "worker_id": member.id}, headers=headers)
 
     async def delete(self, request: web.Request) -> web.Response:

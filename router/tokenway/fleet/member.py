@@ -46,6 +46,13 @@ class Member:
         """Without the requests of other processes and replicas."""
         return sum(target.load - target.peer_load for target in self.targets)
 
+    @property
+    def role_mismatch(self) -> str | None:
+        """Only warned of, since some engines also serve outside their role."""
+        if self.description and self.description.role not in (Role.REGULAR, self.worker.role):
+            return f"{self.worker.url} runs as {self.description.role}, not as {self.worker.role}"
+        return None
+
     def forget_prefixes(self) -> None:
         for target in self.targets:
             target.cache.clear()

@@ -105,9 +105,9 @@ class Registry:
         description = await member.adapter.describe(None if anew else known)
         if anew and not worker.relays:
             member.files = await self._files.get(description.tokenizer_path, member.adapter)
-        if description.role not in (Role.REGULAR, worker.role) and description != known:
-            logger.warning("%s runs as %s, not as %s", worker.url, description.role, worker.role)
         member.adopt(description, dp_aware=self._config.dp_aware)
+        if member.role_mismatch and description != known:
+            logger.warning("%s", member.role_mismatch)
         member.size_caches(self._config.max_tree_size)
         if anew:  # It may have restarted.
             member.forget_prefixes()
