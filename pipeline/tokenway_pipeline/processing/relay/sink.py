@@ -60,7 +60,8 @@ class RelaySink(Sink):
             cutter = PieceCutter()
             pieces, self._prefill = [*map(cutter.feed, self._prefill), cutter.flush()], []
             aborted = self._editor.read_prefill(pieces, stream=self._prefill_streams)
-            self._release_events()
+            if self._owes_prefill:
+                self._release_events()
             return aborted
         if (rest := self._body.flush()) and (events := self._body.take(rest, self._owes_prefill)):
             self._show(events)

@@ -78,7 +78,9 @@ class Simulator:
         generation.rank = rank.number
         own_step = controls.step_seconds
         batch = rank.batch if own_step is None else DecodeBatch(lambda _: own_step)
-        return SimulatedSequence(self, generation, rank, batch, script, fault)
+        return SimulatedSequence(
+            self.settings, self.language, self.store, generation, rank, batch, script, fault
+        )
 
     async def flush_cache(self) -> bool:
         for rank in self._ranks.all:

@@ -1,7 +1,6 @@
 """One request inside the simulator."""
 
 import asyncio
-from typing import TYPE_CHECKING
 
 import numpy as np
 from grpc import StatusCode
@@ -12,25 +11,29 @@ from tokenway.workers.outputs import Extras, Prefilled, Tokens
 from tokenway.workers.simulator.extras import collect_extras
 from tokenway.workers.simulator.faults import Fault
 from tokenway.workers.simulator.hashing import Hashes, fingerprint, prefix_hashes, roll
+from tokenway.workers.simulator.language import Language
+from tokenway.workers.simulator.output_store import OutputStore
 from tokenway.workers.simulator.pacing import DecodeBatch
 from tokenway.workers.simulator.ranks import Rank
 from tokenway.workers.simulator.scoring import Scorer
-
-if TYPE_CHECKING:
-    from tokenway.workers.simulator.engine import Simulator
+from tokenway.workers.simulator.settings import SimulatorSettings
 
 
 class SimulatedSequence:
     def __init__(
         self,
-        simulator: "Simulator",
+        settings: SimulatorSettings,
+        language: Language,
+        store: OutputStore | None,
         generation: Generation,
         rank: Rank,
         batch: DecodeBatch,
         script: list[int],
         fault: Fault | None,
     ) -> None:
-        self._simulator = simulator
+        self._settings = settings
+        self._language = language
+        self._store = store
         self._generation = generation
         self._job = generation.job
         self._rank = rank
@@ -45,7 +48,7 @@ class SimulatedSequence:
         self._cache_salt = fingerprint(self._job.namespace)
         seed = self._job.sampling.seed
         self._seed_bits = 0 if seed is None else fingerprint(seed)
-        self._scorer = Scorer(simulator.language, generation.weight_version)
+        self._scorer = Scorer(language, generation.weight_version)
         drops_masks = fault and fault.drops("sampling_mask")
         self._mask_mode = None if drops_masks else self._job.extras.sampling_mask
         if fault and fault.kind == "short_logprobs":
@@ -88,7 +91,7 @@ class SimulatedSequence:
     def extras(self) -> Extras:
         if not self._job.extras.row_starts:
             return Extras()
-        settings, store = self._simulator.settings, self._simulator.store
+        settings, store = self._settings, self._store
         return collect_extras(self._generation, self._hashes_read(), settings, store, self._fault)
 
     def release(self) -> None:
@@ -109,7 +112,7 @@ class SimulatedSequence:
     def _start_prefill(self) -> float:
         uncached = self.uncached_tokens()
         self._cached_tokens = len(self._job.prompt) - uncached
-        speed = self._simulator.settings.prefill_tokens_per_second
+        speed = self._settings.prefill_tokens_per_second
         return uncached / speed if speed else 0.0
 
     def _advance(self, count: int) -> bool:
@@ -117,7 +120,7 @@ class SimulatedSequence:
         return self._generation.halted
 
     def _next_tokens(self, count: int) -> Tokens:
-        language, script, state = self._simulator.language, self._script, self._state
+        language, script, state = self._language, self._script, self._state
         stop_ids, min_tokens = self._generation.stop_ids, self._job.stopping.min_new_tokens
         start = len(self._generation.output.ids)
         states, ids = [], []
