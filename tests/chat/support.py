@@ -40,7 +40,7 @@ def tokenizer_of(cluster):
 
 def report(cluster, **server_args):
     """As if the workers had reported these settings."""
-    features = frozenset({Feature.CONSTRAINT, *grammar_features(server_args)})
+    features = frozenset({Feature.SGLANG, Feature.CONSTRAINT, *grammar_features(server_args)})
     for member in cluster.router.registry.members:
         member.worker.profile = replace(member.worker.profile, features=features)
 

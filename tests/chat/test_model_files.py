@@ -10,7 +10,7 @@ import pytest
 from tests.chat.support import TEMPLATE, TOOLS, prompt_for
 from tests.support.simulators import simulator, until
 from tests.support.tiny_model import write_tiny_model
-from tokenway.backends import tokenizer_download
+from tokenway.backends.grpc_shared import tokenizer_download
 from tokenway.fleet import tokenizer_archive
 from tokenway.options import ConfigError
 from tokenway.workers.grpc_face import servicer
