@@ -19,6 +19,7 @@ from tokenway.config import RouterConfig
 from tokenway.discovery import discover_workers
 from tokenway.fleet.registry import Registry
 from tokenway.fleet.reports import follow_reports
+from tokenway.heap import keep_heap
 from tokenway.observability.exporting import open_tracing
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.scraping import serve_metrics
@@ -73,6 +74,7 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
         await stack.enter_async_context(discover_workers(registry, config))
         pipeline = _make_pipeline(config, registry, selector, seat)
         metrics, exchanges = Metrics(registry, pipeline), OpenExchanges()
+        stack.callback(asyncio.create_task(keep_heap(lambda: exchanges.clients)).cancel)
         stack.callback(asyncio.create_task(metrics.watch_event_loop()).cancel)
         tracing = await stack.enter_async_context(open_tracing(config, metrics))
         if config.sse_keepalive_secs:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 
 from tokenway_pipeline.preparation.prepared import Stops
 from tokenway_pipeline.tokenizer import Tokenizer, TokenTable
@@ -17,6 +18,16 @@ class Pieces:
     markers: tuple[bytes, ...]
     # An id's text, or None where it takes a closer look: it may begin a stop, or split a character.
     plain_text: TokenTable[str | None]
+    seen: list[bytes | None]  # what `table` has given so far; a list is quicker to read
+
+    def join(self, ids: list[int]) -> bytes:
+        if len(ids) > 1:  # Else `itemgetter` gives no tuple.
+            try:
+                return b"".join(itemgetter(*ids)(self.seen))
+            except (TypeError, IndexError):
+                for token_id in filter(len(self.seen).__gt__, ids):
+                    self.seen[token_id] = self.table[token_id]
+        return b"".join(map(self.table.__getitem__, ids))
 
 
 @lru_cache(maxsize=64)
@@ -32,7 +43,13 @@ def read_pieces(tokenizer: Tokenizer, stops: Stops) -> Pieces:
         table = _without_special_tokens(tokenizer, stops.format_markers, tuple(markers.items()))
     first_bytes = bytes(sorted({s[0] for s in strings}))
     plain_text = _plain_text(table, first_bytes)
-    return Pieces(table, strings, first_bytes, tuple(markers.values()), plain_text)
+    seen = _seen(table, tokenizer.size)
+    return Pieces(table, strings, first_bytes, tuple(markers.values()), plain_text, seen)
+
+
+@lru_cache(maxsize=16)
+def _seen(_: TokenTable[bytes], size: int) -> list[bytes | None]:
+    return [None] * size
 
 
 @lru_cache(maxsize=16)

@@ -7,7 +7,6 @@ that completes a stop, as if the tokens had come one at a time.
 from bisect import bisect_left
 from codecs import utf_8_decode
 from itertools import accumulate
-from operator import itemgetter
 
 from tokenway_pipeline.engine import Finish
 from tokenway_pipeline.limits import MAX_INT32
@@ -62,9 +61,7 @@ class StopDecoder:
             self.stop = Finish("stop", ids[at])
             trimmed = 0 if self._keep_stop else 1
             ids = ids[: at + 1 - trimmed]
-        # `itemgetter` looks many up faster than `map`, but gives a tuple only for two or more.
-        table = self._pieces.table
-        data = b"".join(itemgetter(*ids)(table) if len(ids) > 1 else map(self._piece, ids))
+        data = self._pieces.join(ids)
         taken = len(ids) + trimmed
         # Most tokens hold no byte that a stop string starts with.
         if self._held or (self._first_bytes and data.translate(None, self._first_bytes) != data):

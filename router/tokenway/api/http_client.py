@@ -12,6 +12,7 @@ from tokenway.observability.request_ids import REQUEST_ID_HEADER
 from tokenway_pipeline.errors import TokenwayError
 
 _ONE_WRITE_BYTES = 1 << 20
+_TURN_BYTES = 1 << 20
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -127,9 +128,12 @@ class HttpClient:
         response.content_length = self._length
         await response.prepare(self._request)
         try:
+            turn_ends = _TURN_BYTES
             for piece in filter(None, pieces):
                 await response.write(piece)
-                await asyncio.sleep(0)  # A client that reads fast must not hold up the others.
+                if self._request.writer.output_size > turn_ends:
+                    turn_ends = self._request.writer.output_size + _TURN_BYTES
+                    await asyncio.sleep(0)  # A client that reads fast must not hold up the others.
         except (ConnectionError, ValueError):  # The client left, or a tensor could not be decoded.
             if self._request.transport is not None:
                 self._request.transport.abort()

@@ -21,14 +21,15 @@ class Outbox:
     Each gets one write for all of them. Back to back, the writes also wake their readers less.
     """
 
-    __slots__ = ("_wires",)
+    __slots__ = ("_loop", "_wires")
 
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._wires: list[Wire] = []
 
     def add(self, wire: "Wire") -> None:
         if not self._wires:
-            asyncio.get_running_loop().call_soon(self._flush)
+            self._loop.call_soon(self._flush)
         self._wires.append(wire)
 
     def _flush(self) -> None:

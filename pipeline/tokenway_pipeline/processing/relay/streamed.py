@@ -30,7 +30,7 @@ class StreamedBody:
         if not self.latest[1]:  # After a comment of the router's, the mark would hide a field.
             events = events.removeprefix(BOM_UTF8)
             reply.client.set_head(*self._head)
-        if b"data:" not in events:  # Only comments, so another worker can still take over.
+        if events.find(b"data:") < 0:  # Only comments, so another worker can still take over.
             reply.client.stream(events)
             return b""
         if owes_prefill:

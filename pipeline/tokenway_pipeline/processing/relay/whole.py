@@ -1,6 +1,6 @@
 """A worker's whole reply, which is gathered in pieces and sent at its end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tokenway_pipeline.preparation.prepared import Relay
 from tokenway_pipeline.processing.relay.checks import token_counts
@@ -38,7 +38,14 @@ class WholeBody:
         self._reply.note_first_token()
         pieces, self._pieces = self._pieces, []
         prompt, _, completion = self._counts
-        body = editor.edit_whole(pieces) if editor.parses else iter(pieces)
+        body = editor.edit_whole(pieces) if editor.parses else _letting_go(pieces)
         editor.report_missing_outputs(has_rows=prompt + completion - 1 != self._relay.experts_start)
         client.set_head(*self._head)
         client.send(body, None if editor.merges else sum(map(len, pieces)))
+
+
+def _letting_go(pieces: list[bytes]) -> Iterator[bytes]:
+    """A piece that was sent makes room for another reply's."""
+    pieces.reverse()
+    while pieces:
+        yield pieces.pop()
