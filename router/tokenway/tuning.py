@@ -3,9 +3,7 @@
 import gc
 import os
 import resource
-from contextlib import (
-    suppress,
-)
+from contextlib import suppress
 
 from tokenway.config import RouterConfig
 from tokenway.observability.logs import configure_logging

@@ -13,7 +13,7 @@ from tokenway.config import RouterConfig
 SHORT = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
 KEYS = {"api_key": "client-secret", "admin_api_key": "admin-secret"}
 # The probes, and the status page's shell at `/`, which holds no data.
-OPEN = {"health", "liveness", "readiness", ""}
+OPEN = {"health", "liveness", "readiness", "health_generate", ""}
 AUTHORITY = trustme.CA()
 
 

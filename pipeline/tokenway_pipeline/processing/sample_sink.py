@@ -116,7 +116,7 @@ class SampleSink(Sink):
         most = sampling.max_new_tokens
         return replace(
             sample,
-            prompt_ids=[*sample.prompt_ids, *self._ids],
+            prompt_ids=array("I", sample.prompt_ids) + self._ids,
             sampling=replace(
                 sampling,
                 max_new_tokens=None if most is None else most - done,

@@ -73,6 +73,7 @@ OPERATIONS: dict[str, Operation] = {
     "GET /status": Operation("The figures that the status page shows"),
     "GET /health": _ALIVE,
     "GET /liveness": _ALIVE,
+    "GET /health_generate": Operation("As /readiness, under sglang-router's name"),
     "GET /readiness": Operation("200 once a worker, or a pair, can take a request"),
     "GET /openapi.json": Operation("This description"),
     "GET /v1/models": Operation("The served models"),

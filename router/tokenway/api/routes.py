@@ -36,6 +36,7 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         ("GET", "/health", status.alive),
         ("GET", "/liveness", status.alive),
         ("GET", "/readiness", status.readiness),
+        ("GET", "/health_generate", status.readiness),
     ]
     serving: Routes = [
         *(("POST", r.value, _inference(r, handlers)) for r in Route),
@@ -63,8 +64,9 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         ("GET", "/engine_metrics", controls.engine_metrics),
     ]
     if config.state_url:
+        changing = {run for method, _, run in admin if method != "GET"}
         admin = [
-            (method, path, run if method == "GET" else warning_if_cut_off(run, handlers.peers))
+            (method, path, warning_if_cut_off(run, handlers.peers) if run in changing else run)
             for method, path, run in admin
         ]
     groups = [

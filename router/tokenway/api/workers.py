@@ -51,9 +51,11 @@ class WorkerRoutes:
             raise FieldError("url", str(error)) from None
         # Shielded, or a client that hangs up would leave the worker with this process alone.
         await asyncio.shield(self._admit(member, spec, was_known))
-        if member.role_mismatch:
-            warnings = [f"worker_type: {member.role_mismatch}", *headers.values()]
-            headers = warning_headers(request.path, warnings)
+        warnings = [f"worker_type: {member.role_mismatch}"] if member.role_mismatch else []
+        if was_known and spec.api_key:
+            warnings.append("api_key: ignored for a known worker; to change it, remove that first")
+        if warnings:
+            headers = warning_headers(request.path, [*warnings, *headers.values()])
         return json_response({**describe_worker(member), "worker_id": member.id}, headers=headers)
 
     async def delete(self, request: web.Request) -> web.Response:
