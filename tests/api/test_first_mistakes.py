@@ -76,3 +76,13 @@ async def test_ids_from_a_writer_without_integers_are_ids(start, length):
     [expected], [reply] = (await generate(int)).json, (await generate(float)).json
     assert reply["output_ids"] == expected["output_ids"]
     assert (await generate(lambda token: token + 0.5)).error["param"] == "input_ids[0][0]"
+
+
+async def test_a_key_for_a_known_worker_is_not_dropped_in_silence(single):
+    answer = await single.post("/workers", {"url": single.worker.url, "api_key": "new"})
+    assert answer.headers["X-Tokenway-Warning"].startswith("api_key: ignored")
+
+
+async def test_sglang_routers_health_route_follows_readiness(start, single):
+    assert (await single.get("/health_generate")).status == 200
+    assert (await (await start(count=0)).get("/health_generate")).status == 503

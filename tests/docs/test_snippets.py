@@ -22,7 +22,7 @@ async def test_the_store_is_read_as_documented(start, tmp_path):
     cluster = await start(sim={"output_store_dir": tmp_path})
     asked = {"return_routed_experts": True, "return_outputs_via_store": True}
     names = {"reply": await cluster.whole("/generate", {"input_ids": [1, 2, 3], **asked})}
-    exec(example("workers.md", "read_output"), names)
+    exec(example("workers.md", "np.load"), names)
     tokens = [1, 2, 3, *names["reply"]["output_ids"]]
     assert (names["experts"] == cluster.worker.expected_rows("routed_experts", tokens)[:-1]).all()
 

@@ -23,11 +23,15 @@ from tokenway.workers.serving import Serving, serve
 from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.simulator.engine import Simulator
 from tokenway.workers.simulator.faults import Fault
-from tokenway.workers.simulator.output_store import read_output
+from tokenway.workers.simulator.output_store import output_path
 from tokenway.workers.simulator.rows import expected_rows
 from tokenway.workers.simulator.settings import SimulatorSettings
 
 __all__ = ["Fault", "RunningSimulator", "read_output", "simulator", "simulator_pair", "until"]
+
+
+def read_output(ref, name):
+    return np.load(output_path(ref, name))
 
 
 class RunningSimulator:

@@ -33,19 +33,13 @@ class OutputStore:
         }
         try:
             for name, array in arrays.items():
-                np.save(_path(ref, name), array)
+                np.save(output_path(ref, name), array)
         except OSError as error:
             raise RequestError(StatusCode.INTERNAL, f"the output store failed: {error}") from None
         return ref
 
 
-def read_output(ref: Mapping[str, Any], name: str) -> NDArray[Any]:
-    """One of the outputs that `ref["fields"]` lists."""
-    array: NDArray[Any] = np.load(_path(ref, name))
-    return array
-
-
-def _path(ref: Mapping[str, Any], name: str) -> Path:
+def output_path(ref: Mapping[str, Any], name: str) -> Path:
     # A client chooses the request's id, so the key cannot be a file name.
     digest = hashlib.sha256(ref["key"].encode()).hexdigest()
     return Path(ref["directory"], f"{digest}.{name}.npy")
