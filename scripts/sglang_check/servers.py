@@ -20,6 +20,7 @@ Way = Literal["http", "grpc", "extended"]
 
 ROOT = Path(__file__).resolve().parents[2]
 _START_SECONDS = 900
+_HIGHEST_ENGINE_PORT = 55535  # In gRPC mode the engine wants this plus 10,000 to be a port too.
 # An engine would otherwise claim most of the memory.
 _FLAGS = (
     "--max-total-tokens=2048",
@@ -62,7 +63,7 @@ async def serving(
     with ExitStack() as stack:
         processes, urls = [], {}
         for role in ("prefill", "decode") if pair else ("null",):
-            port = free_port()
+            port = next(p for p in iter(free_port, None) if p <= _HIGHEST_ENGINE_PORT)
             command = _engine_command(setup, way, role, port)
             processes.append(stack.enter_context(Process(f"the engine ({role})", command)))
             urls[role] = f"{'http' if way == 'http' else 'grpc'}://{LOOPBACK}:{port}"

@@ -13,6 +13,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from smg_grpc_proto.generated.sglang_scheduler_pb2 import GenerateRequest
 
 from tokenway.protos.worker_extension_pb2 import Options

@@ -8,8 +8,8 @@ from typing import Any
 import aiohttp
 
 from tokenway.backends.background import BackgroundCalls
-from tokenway.backends.http_shared.headers import for_worker
 from tokenway.backends.http_shared.call import RelayCall, connection_error
+from tokenway.backends.http_shared.headers import for_worker
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway_pipeline.engine_http import RelayListener, RelayRequest
 from tokenway_pipeline.errors import WorkerError
