@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import (
-    suppress,
-)
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tokenway.api.exchanges import OpenExchanges

@@ -143,3 +143,22 @@ def test_a_start_that_fails_names_the_flag_once(flags, named):
         result = subprocess.run(command, capture_output=True, text=True, timeout=90)
     [line] = result.stderr.splitlines()
     assert (result.returncode, named in line) == (2, True)
+
+
+TWO_SIGTERMS = """
+import asyncio, signal, uvloop
+from tokenway.processes.child import _stop_signals
+
+async def main():
+    signals = _stop_signals()
+    for number in signal.SIGTERM, signal.SIGTERM, signal.SIGINT:
+        signal.raise_signal(number)
+    print(*[signal.Signals(await signals.get()).name for _ in range(2)])
+
+uvloop.run(main())
+"""
+
+
+def test_two_sigterms_in_one_turn_of_the_loop_count_as_one():
+    heard = subprocess.check_output([sys.executable, "-c", TWO_SIGTERMS], text=True)
+    assert heard.split() == ["SIGTERM", "SIGINT"]

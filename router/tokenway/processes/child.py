@@ -44,10 +44,13 @@ async def _serve(orders: Orders) -> None:
 def _stop_signals() -> asyncio.Queue[int]:
     """A second SIGTERM changes nothing: a service manager sends one, and so does the parent."""
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+    is_terminating = False
 
     def terminate() -> None:
-        loop.add_signal_handler(signal.SIGTERM, lambda: None)
-        signals.put_nowait(signal.SIGTERM)
+        nonlocal is_terminating
+        if not is_terminating:
+            is_terminating = True
+            signals.put_nowait(signal.SIGTERM)
 
     loop.add_signal_handler(signal.SIGTERM, terminate)
     loop.add_signal_handler(signal.SIGINT, signals.put_nowait, signal.SIGINT)
