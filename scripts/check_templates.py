@@ -13,9 +13,9 @@ from template_check.round_trip import parse_back
 from transformers import AutoTokenizer
 
 from tokenway.hub import DEFAULT_MODEL, locate
-from tokenway_pipeline.chat_template import ChatTemplate
-from tokenway_pipeline.formats import ModelFormats
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.chat_template import ChatTemplate
+from tokenway_pipeline.model.formats import ModelFormats
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 LEAST_CONVERSATIONS = 8
 

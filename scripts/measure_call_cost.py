@@ -8,8 +8,9 @@ from time import process_time
 
 from tokenway.hub import DEFAULT_MODEL, locate
 from tokenway_pipeline.fleet import Pool
-from tokenway_pipeline.formats import ModelFormats
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.model.formats import ModelFormats
+from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.openai import prepare_chat
 from tokenway_pipeline.preparation.prepared import ChatForm, Sample
@@ -18,7 +19,6 @@ from tokenway_pipeline.processing.openai import Envelope
 from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
 from tokenway_pipeline.processing.stop_decoder import StopDecoder
 from tokenway_pipeline.protocols.openai import ChatRequest
-from tokenway_pipeline.tokenizer import Tokenizer
 
 LINE = 'if size < limits["most"]: print("fits")  # naïve\n'
 TOOL = {"name": "write", "parameters": {"properties": {"text": {"type": "string"}}}}

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from tests.support.clusters import open_cluster
 from tests.support.tiny_model import write_tiny_model
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

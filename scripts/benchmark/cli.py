@@ -23,7 +23,7 @@ from benchmark.workloads import CPU_WORKLOADS, LARGE_REPLY
 from tokenway.backends.transports.choices import TRANSPORTS
 from tokenway.hub import DEFAULT_MODEL, locate
 from tokenway.options import bounded
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 _GROUPS = {
     "cpu": [workload.name for workload in CPU_WORKLOADS],

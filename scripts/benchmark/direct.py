@@ -15,8 +15,8 @@ from benchmark.processes import LOOPBACK
 from benchmark.servers import Server
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.http2.transport import Http2Transport
-from tokenway_pipeline.chat_template import ChatTemplate
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.chat_template import ChatTemplate
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name
 

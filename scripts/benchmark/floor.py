@@ -17,7 +17,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends.transports.endpoint import Endpoint
 from tokenway.backends.transports.http2.transport import Http2Transport
-from tokenway_pipeline.tokenizer import Tokenizer, TokenTable
+from tokenway_pipeline.model.tokenizer import Tokenizer, TokenTable
 
 _GENERATE = f"/{pb.DESCRIPTOR.services_by_name['SglangScheduler'].full_name}/Generate"
 _READY = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"

@@ -6,7 +6,7 @@ import re
 from itertools import accumulate
 from typing import Self
 
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 _WORD, _ENDING = re.compile(rb" [a-z]{2,}"), re.compile(rb"[a-z]{2,5}")
 # Real text keeps bringing names and rare words, which a tokenizer's word cache does not hold.

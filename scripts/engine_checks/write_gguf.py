@@ -7,7 +7,7 @@ import gguf
 from scripts.engine_checks.engines import MODEL
 from tokenway.hub import locate
 from tokenway.workers.embedded.checkpoint import read_architecture, read_weights
-from tokenway_pipeline.model_files import read_json
+from tokenway_pipeline.model.files import read_json
 
 
 def add_shape(writer, config):

@@ -20,8 +20,8 @@ from sglang_check.deliberate import read_deliberate
 from sglang_check.servers import ROOT, Setup, Way, serving
 from sglang_check.tiny_experts import write_tiny_experts
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
-from tokenway_pipeline.model_files import read_config
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.files import read_config
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 TINY_EXPERTS = "tiny-experts"
 _ANSWER_SECONDS = 300

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 
 from template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling
-from tokenway_pipeline.chat_template import ChatTemplate
-from tokenway_pipeline.formats import CallArguments, CallStart, ModelFormats, OutputParser
+from tokenway_pipeline.model.chat_template import ChatTemplate
+from tokenway_pipeline.model.formats import CallArguments, CallStart, ModelFormats, OutputParser
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.tools import read_offer

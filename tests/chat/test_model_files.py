@@ -15,8 +15,8 @@ from tokenway.fleet import tokenizer_archive
 from tokenway.options import ConfigError
 from tokenway.workers.grpc_face import servicer
 from tokenway_pipeline.fleet import Role
-from tokenway_pipeline.model_files import ModelFileError
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.files import ModelFileError
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 NAMED = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
 

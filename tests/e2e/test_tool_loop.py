@@ -14,7 +14,7 @@ from tests.support.processes import free_port, tokenway, wait_until_ready
 from tests.support.tools import program
 from tokenway.hub import DEFAULT_MODEL, locate
 from tokenway.up import DEFAULT_TEMPLATE
-from tokenway_pipeline.chat_template import ChatTemplate
+from tokenway_pipeline.model.chat_template import ChatTemplate
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tokenway_pipeline.formats import (
+from tokenway_pipeline.model.formats import (
     REASONING_FORMATS,
     TOOL_FORMATS,
     CallStart,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.formats.replies import Reply, parse, parse_chunks
 from tests.formats.samples import SAMPLES
-from tokenway_pipeline.formats import REASONING_FORMATS
+from tokenway_pipeline.model.formats import REASONING_FORMATS
 
 # No markup holds these letters, so each one must come out again.
 WITNESS = "ж ж"

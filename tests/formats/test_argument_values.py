@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.formats.replies import parse, parse_chunks
-from tokenway_pipeline.formats import Tool
+from tokenway_pipeline.model.formats import Tool
 
 DEFINITIONS = {
     "Zip": {"type": "string"},

@@ -4,7 +4,7 @@ import pytest
 
 from tests.formats.replies import FORECAST, TOOLS, Reply, parse
 from tests.formats.samples import CALLS, SAMPLES
-from tokenway_pipeline.formats import (
+from tokenway_pipeline.model.formats import (
     REASONING_FORMATS,
     TOOL_FORMATS,
     ConstraintError,

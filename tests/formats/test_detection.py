@@ -1,7 +1,7 @@
 import pytest
 
 from tests.formats.samples import HARMONY_SAMPLE, MARKED_SAMPLES
-from tokenway_pipeline.formats import detect_reasoning_format, detect_tool_format
+from tokenway_pipeline.model.formats import detect_reasoning_format, detect_tool_format
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 # The two GLM formats differ only in whitespace, and a bare list of calls has no marker.

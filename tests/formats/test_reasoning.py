@@ -2,7 +2,7 @@ import pytest
 
 from tests.formats.replies import Reply, new_parser, parse
 from tests.formats.samples import CALLS, SAMPLES
-from tokenway_pipeline.formats import REASONING_FORMATS, Content, Reasoning
+from tokenway_pipeline.model.formats import REASONING_FORMATS, Content, Reasoning
 
 ASSISTANT = "<|im_start|>assistant\n"
 BLOCK_FORMATS = sorted({entry.name for entry in REASONING_FORMATS.values() if entry.open})

@@ -4,7 +4,7 @@ import pytest
 
 from tests.formats.replies import Reply, new_parser, parse
 from tests.formats.samples import CALLS, LEADING_SAMPLES, MARKED_SAMPLES, SAMPLES
-from tokenway_pipeline.formats import TOOL_FORMATS, make_call_id
+from tokenway_pipeline.model.formats import TOOL_FORMATS, make_call_id
 
 
 def each(samples):

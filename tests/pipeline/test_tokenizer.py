@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.tiny_model import write_tiny_model
-from tokenway_pipeline.model_files import ModelFileError
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.files import ModelFileError
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.support.tiny_model import EOS_ID
 from tests.workers.client import PROMPT, on_both
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 COLOUR = {"enum": ["red", "blue"]}
 SCHEMA = {

@@ -13,7 +13,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.support.simulators import Fault, simulator, until
 from tests.support.tiny_model import EOS_ID
 from tests.workers.client import PROMPT, Client, request
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 async def test_both_health_services_answer(client):

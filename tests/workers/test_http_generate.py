@@ -9,7 +9,7 @@ from tests.support.simulators import Fault, read_output, until
 from tests.support.tiny_model import EOS_ID
 from tests.workers.client import PROMPT, room
 from tests.workers.http_client import generate_body, steer, unpack
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 SCORED = {"return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2}
 

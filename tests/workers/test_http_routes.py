@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.simulators import until
 from tests.workers.client import PROMPT
 from tests.workers.http_client import steer, unpack
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6}
 

@@ -12,7 +12,7 @@ from tests.support.simulators import Fault, until
 from tests.support.tiny_model import EOS_ID
 from tests.workers.client import PROMPT, read_rest, request
 from tokenway.workers.simulator.hashing import prefix_hashes, roll
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), max_size=50), st.integers(0, 2**64 - 1))

@@ -7,6 +7,7 @@ from typing import Any
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.fleet import Fleet, Pool
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.embeddings import prepare_embeddings
 from tokenway_pipeline.preparation.fields import Fields
@@ -29,7 +30,6 @@ from tokenway_pipeline.protocols.common import ModelFields
 from tokenway_pipeline.protocols.embeddings import EmbeddingRequest
 from tokenway_pipeline.protocols.generate import GenerateRequest
 from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest
-from tokenway_pipeline.tokenizer import Tokenizer
 
 _ROUTES: Mapping[Route, tuple[type[ModelFields], Callable[[Any, Target, Audit], Prepared]]] = {
     Route.GENERATE: (GenerateRequest, prepare_generate),

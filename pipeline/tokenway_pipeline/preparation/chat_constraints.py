@@ -5,19 +5,19 @@ from functools import lru_cache
 from tokenway_pipeline.engine import Constraint
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
-from tokenway_pipeline.formats import (
+from tokenway_pipeline.model.formats import (
     ConstraintError,
     GrammarEngine,
     ReplyConstraint,
     constrain_answer,
     constrain_calls,
 )
-from tokenway_pipeline.formats.opening import Phase, read_opening
+from tokenway_pipeline.model.formats.opening import Phase, read_opening
+from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.sampling import only_constraint_field
 from tokenway_pipeline.preparation.target import Target
 from tokenway_pipeline.preparation.tools import Offer
-from tokenway_pipeline.tokenizer import Tokenizer
 
 _LIBRARIES = {"xgrammar": Feature.XGRAMMAR, "llguidance": Feature.LLGUIDANCE}
 

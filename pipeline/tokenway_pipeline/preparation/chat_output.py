@@ -1,8 +1,8 @@
 """Decides how a chat's output is parsed."""
 
-from tokenway_pipeline.formats import ReplyConstraint
-from tokenway_pipeline.formats.opening import holds_turn_start
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.model.formats import ReplyConstraint
+from tokenway_pipeline.model.formats.opening import holds_turn_start
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.prepared import Parsing
 from tokenway_pipeline.preparation.prompts import Prompt

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from tokenway_pipeline.chat_template.habits import Habits
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
+from tokenway_pipeline.model.chat_template.habits import Habits
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.protocols.openai import Message, ToolCall
 

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import msgspec
 from pydantic import BaseModel, ValidationError
 
-from tokenway_pipeline import limits, packed_ids
+from tokenway_pipeline import limits
 from tokenway_pipeline.errors import FieldError, TokenwayError
+from tokenway_pipeline.model import packed_ids
 
 Model = TypeVar("Model", bound=BaseModel)
 T = TypeVar("T")

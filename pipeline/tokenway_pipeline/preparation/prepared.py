@@ -8,8 +8,8 @@ from msgspec import Raw
 from tokenway_pipeline.engine import Extras, LogprobOptions, Sampling
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Pool
-from tokenway_pipeline.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.model.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
 from tokenway_pipeline.records import Record
 
 ROUTING_KEY_HEADER = "X-SMG-Routing-Key"

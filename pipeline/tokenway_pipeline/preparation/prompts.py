@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tokenway_pipeline import limits
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model import Model
-from tokenway_pipeline.packed_ids import PackedIds, largest
+from tokenway_pipeline.model.packed_ids import PackedIds, largest
 from tokenway_pipeline.records import Record
 
 PromptInput = str | list[int] | list[str] | list[list[int]]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tokenway_pipeline.chat_template import ChatTemplate
 from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.messages import prepare_messages
 from tokenway_pipeline.preparation.tools import Offer

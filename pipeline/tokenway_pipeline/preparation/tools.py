@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.formats import Tool
+from tokenway_pipeline.model.formats import Tool
 from tokenway_pipeline.protocols.openai import Conversation
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tokenway_pipeline.engine import Finish
-from tokenway_pipeline.formats import (
+from tokenway_pipeline.model.formats import (
     CallArguments,
     CallStart,
     Content,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
 
+from tokenway_pipeline.model.tokenizer import Tokenizer, TokenTable
 from tokenway_pipeline.preparation.prepared import Stops
-from tokenway_pipeline.tokenizer import Tokenizer, TokenTable
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from msgspec import Raw
 
+from tokenway_pipeline.model.tokenizer import Tokenizer, TokenTable
 from tokenway_pipeline.processing.choice import encode
-from tokenway_pipeline.tokenizer import Tokenizer, TokenTable
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from zlib import crc32
 from msgspec import Raw
 
 from tokenway_pipeline.estimates.blocks import Cursor, pack
-from tokenway_pipeline.packed_ids import from_json
+from tokenway_pipeline.model.packed_ids import from_json
 from tokenway_pipeline.preparation.fields import Fields
 from tokenway_pipeline.preparation.prepared import Job, Relay
 

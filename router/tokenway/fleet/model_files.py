@@ -13,11 +13,11 @@ from tokenway.config import RouterConfig
 from tokenway.fleet.tokenizer_archive import unpack_tokenizer
 from tokenway.hub import ModelNotFoundError, locate
 from tokenway.options import ConfigError, did_you_mean
-from tokenway_pipeline.chat_template import ChatTemplate
-from tokenway_pipeline.chat_template.discovery import Sources, find_sources, read_sources
-from tokenway_pipeline.formats import REASONING_FORMATS, TOOL_FORMATS, ModelFormats
-from tokenway_pipeline.model_files import ModelFileError, read_config, read_json
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.chat_template import ChatTemplate
+from tokenway_pipeline.model.chat_template.discovery import Sources, find_sources, read_sources
+from tokenway_pipeline.model.files import ModelFileError, read_config, read_json
+from tokenway_pipeline.model.formats import REASONING_FORMATS, TOOL_FORMATS, ModelFormats
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import Role
-from tokenway_pipeline.model_files import ModelFileError
+from tokenway_pipeline.model.files import ModelFileError
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from tokenway.hub import TOKENIZER_FILES
-from tokenway_pipeline.model_files import ModelFileError
+from tokenway_pipeline.model.files import ModelFileError
 
 MAX_UNPACKED_BYTES = 256 << 20
 _MAX_FILES = 256

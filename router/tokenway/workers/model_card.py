@@ -7,8 +7,8 @@ from typing import Any
 from tokenway.hub import locate
 from tokenway.workers.errors import StartupError
 from tokenway.workers.settings import WorkerSettings
-from tokenway_pipeline.model_files import read_config, read_eos_ids, read_json
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.files import read_config, read_eos_ids, read_json
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT_LENGTH = 32_768
 # SGLang keeps one place for the first output token, and a margin of five.

@@ -23,7 +23,7 @@ from tokenway.workers.sglang_engine.launch import launch
 from tokenway.workers.sglang_engine.running import running
 from tokenway.workers.simulator.engine import Simulator
 from tokenway.workers.simulator.settings import SimulatorSettings
-from tokenway_pipeline.model_files import ModelFileError
+from tokenway_pipeline.model.files import ModelFileError
 
 logger = logging.getLogger(__name__)
 

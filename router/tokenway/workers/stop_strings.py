@@ -1,6 +1,6 @@
 """Finds the token that completes a stop string."""
 
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 class StopStrings:

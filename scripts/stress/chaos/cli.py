@@ -15,7 +15,7 @@ from stress.chaos.outcome import Outcome
 from stress.chaos.plan import draw_plan
 from stress.chaos.report import markdown
 from tokenway.hub import DEFAULT_MODEL, locate
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 def main() -> int:

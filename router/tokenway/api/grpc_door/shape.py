@@ -7,7 +7,7 @@ from typing import Any
 from tokenway.api.grpc_door.parts import add_rows, add_up_usage, set_matched_stop
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.engine import Finish, Logprobs, Rows
-from tokenway_pipeline.formats import CallArguments, CallStart, Content, Piece, Reasoning
+from tokenway_pipeline.model.formats import CallArguments, CallStart, Content, Piece, Reasoning
 from tokenway_pipeline.preparation.prepared import ChatForm, GenerateForm, Sample
 from tokenway_pipeline.processing.choice import Choice, Shape, encode
 from tokenway_pipeline.processing.parsed_chat import call_id, open_parser

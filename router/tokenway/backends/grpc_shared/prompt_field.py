@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenway_pipeline.packed_ids import MANY_IDS, largest
+from tokenway_pipeline.model.packed_ids import MANY_IDS, largest
 
 _LENGTH_DELIMITED = 2
 

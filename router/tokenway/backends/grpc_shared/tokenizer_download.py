@@ -8,7 +8,7 @@ from grpc import StatusCode
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
 
 from tokenway.backends.transports.interface import Transport
-from tokenway_pipeline.model_files import ModelFileError
+from tokenway_pipeline.model.files import ModelFileError
 
 MAX_ARCHIVE_BYTES = 128 << 20
 _SECONDS = 120.0

@@ -9,7 +9,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from tokenway.workers.errors import StartupError
-from tokenway_pipeline.model_files import read_json
+from tokenway_pipeline.model.files import read_json
 
 Floats = NDArray[np.float32]
 

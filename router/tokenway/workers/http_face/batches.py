@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from tokenway.workers.errors import RefusalError
 from tokenway.workers.http_face.bodies import GenerateBody, IdsOrBatch, SamplingParams
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 T = TypeVar("T")
 

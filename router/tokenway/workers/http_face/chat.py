@@ -15,7 +15,7 @@ from tokenway.workers.http_face.samples import Sample, Step
 from tokenway.workers.http_face.text import token_text
 from tokenway.workers.job import MaskMode
 from tokenway.workers.outputs import Row
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 _WHOLE_ONLY = ("return_meta_info", "return_token_ids", "return_prompt_token_ids")
 _TEMPLATE_INPUTS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")

@@ -5,9 +5,9 @@ from typing import Any
 
 from tokenway.workers.errors import RefusalError
 from tokenway.workers.model_card import ModelCard
-from tokenway_pipeline.chat_template import ChatTemplate
 from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.model_files import ModelFileError
+from tokenway_pipeline.model.chat_template import ChatTemplate
+from tokenway_pipeline.model.files import ModelFileError
 
 Message = dict[str, Any]
 

@@ -10,7 +10,7 @@ from tokenway.workers.generation import Generation
 from tokenway.workers.http_face.batches import Order
 from tokenway.workers.http_face.text import TextStream
 from tokenway.workers.outputs import Extras, Finish, Tokens
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 class Step(NamedTuple):

@@ -4,7 +4,7 @@ import codecs
 
 from tokenway.workers.http_face.bodies import SamplingParams
 from tokenway.workers.outputs import Finish
-from tokenway_pipeline.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 class TextStream:

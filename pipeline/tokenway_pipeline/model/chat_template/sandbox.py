@@ -1,0 +1,65 @@
+"""The Jinja environment that transformers gives a chat template."""
+
+import json
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenway_pipeline.model.files import ModelFileError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length"})
+
+
+def compile_template(source: str) -> tuple[jinja2.nodes.Template, jinja2.Template]:
+    try:
+        return _ENVIRONMENT.parse(source), _ENVIRONMENT.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ModelFileError(
+            f"the chat template has an error on line {error.lineno}: {error.message}"
+        ) from error
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules, with a short way for what templates read for each message."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_FACTS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only holds its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **rest: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
+
+
+_ENVIRONMENT = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
