@@ -1,11 +1,12 @@
 """What goes to an engine and what comes back, in a form that belongs to no engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Literal, Protocol
 
 from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.records import Record
+from tokenway_pipeline.records import Record, replace
 from tokenway_pipeline.trace_context import TraceContext
 
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
@@ -18,7 +19,21 @@ class Constraint(Record):
     text: str
 
 
+class RequestKind(StrEnum):
+    """An engine's own server has a set of sampling defaults for each."""
+
+    CHAT = "chat"
+    COMPLETION = "completion"
+    NATIVE = "native"  # the engine's own API, such as SGLang's /generate
+
+
+# By the names of `Sampling`'s numbers.
+SamplingDefaults = Mapping[RequestKind, Mapping[str, float]]
+
+
 class Sampling(Record):
+    """A number that the client left out is neutral until a worker's defaults are applied."""
+
     temperature: float
     top_p: float
     top_k: int
@@ -35,6 +50,13 @@ class Sampling(Record):
     custom_params: Mapping[str, Any] | None
     require_reasoning: bool
     seed: int | None
+    from_client: Set[str] = frozenset()  # the names of the numbers that the client set
+    kind: RequestKind | None = None  # None takes no defaults
+
+    def with_defaults(self, defaults: SamplingDefaults) -> "Sampling":
+        if self.kind is None or not (numbers := defaults.get(self.kind)):
+            return self
+        return replace(self, **{n: numbers[n] for n in numbers if n not in self.from_client})
 
 
 class LogprobOptions(Record):

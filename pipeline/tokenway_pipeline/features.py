@@ -16,6 +16,7 @@ class Feature(Enum):
     ENGINE_HTTP = "an http:// worker"
     SGLANG = "an SGLang worker"
     SGLANG_HTTP = "an http:// SGLang worker"
+    VLLM_HTTP = "an http:// vLLM worker"
     SGLANG_OR_VLLM_HTTP = "an http:// SGLang or vLLM worker"
     SEED = "a grpc:// vLLM worker, " + _EXTENDED.format("seed")
     ROUTED_EXPERTS = _EXTENDED.format("routed-experts")

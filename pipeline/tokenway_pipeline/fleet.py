@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
-from tokenway_pipeline.engine import Backend
+from tokenway_pipeline.engine import Backend, SamplingDefaults
 from tokenway_pipeline.engine_http import RelayBackend
 from tokenway_pipeline.estimates.backlog import Backlog, SpeedMeter
 from tokenway_pipeline.estimates.cache import CacheModel
@@ -28,6 +28,8 @@ class Profile:
     weight_version: str | None = None
     # The ids at which the engine stops by itself.
     eos_ids: frozenset[int] = frozenset()
+    # What the engine's own HTTP server would use for the numbers that a request leaves out.
+    sampling_defaults: SamplingDefaults = field(default_factory=dict)
     context_length: int | None = None
     max_prompt_length: int | None = None
     bootstrap_port: int | None = None

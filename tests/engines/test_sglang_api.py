@@ -13,6 +13,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from tests.support.clusters import CHAT, HELLO
 from tests.support.routing import join
 from tests.support.simulators import until
 from tokenway.protos import sglang_api_pb2 as pb
@@ -137,7 +138,7 @@ async def test_the_limits_are_the_servers_and_the_rest_is_refused_by_name(served
     assert (flush.status, "HTTP port" in flush.text) == (502, True)
 
 
-async def test_the_models_sampling_defaults_come_from_its_files(start, tiny_model, tmp_path):
+async def test_a_chats_sampling_defaults_come_from_the_files(start, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     (model / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 20}')
     cluster = await start(count=0, tokenizer_path=str(model))
@@ -145,8 +146,10 @@ async def test_the_models_sampling_defaults_come_from_its_files(start, tiny_mode
         await join(cluster, replay)
         replay.play("ids")
         await cluster.whole("/generate", {"text": "a", "sampling_params": {"top_k": 3}})
-    sent = replay.requests[0].sampling_params.one
-    assert (sent.temperature, sent.top_k, sent.top_p) == (0.5, 3, 1)
+        replay.play("ids")
+        await cluster.whole(CHAT, {"messages": HELLO, "top_k": 3})
+    sent = [request.sampling_params.one for request in replay.requests]
+    assert [(one.temperature, one.top_k, one.top_p) for one in sent] == [(1, 3, 1), (0.5, 3, 1)]
 
 
 async def test_both_legs_of_a_pair_get_the_same_room(start, tiny_model):

@@ -61,10 +61,10 @@ async def test_every_sampling_parameter_is_carried(start_vllm):
     assert {name: getattr(sent, name) for name in same} == same
     assert sent.HasField("temperature")
     assert (sent.min_tokens, sent.seed, dict(sent.logit_bias)) == (2, 11, {8: -3})
-    assert (sent.grammar, sent.top_p) == ("r", 0.5)
+    assert (sent.grammar, sent.top_p) == ("r", 1)
     await cluster.whole(CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}})
     sent = cluster.worker.requests[-1].sampling_params
-    assert (json.loads(sent.json_schema), sent.top_k) == ({"type": "object"}, 0)
+    assert (json.loads(sent.json_schema), sent.top_k, sent.top_p) == ({"type": "object"}, 0, 0.5)
     assert not any(map(sent.HasField, ["max_tokens", "seed", "logprobs", "prompt_logprobs"]))
 
 

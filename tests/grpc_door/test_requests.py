@@ -15,7 +15,7 @@ WRONG = [
     (pb.GenerateRequest(), "text"),
     (generate(input_ids=[10**9]), "input_ids"),
     (generate(-2), "sampling_params.max_new_tokens"),
-    (generate(params={"top_p": 0}), "sampling_params.top_p"),
+    (generate(params={"top_p": 2}), "sampling_params.top_p"),
     (generate(params={"n": 0}), "sampling_params.n"),
     (generate(params={"temperature": "NaN"}), "sampling_params.temperature"),
     (generate(params={"extra_json": '{"max_new_tokens": 1}'}), "sampling_params.max_new_tokens"),

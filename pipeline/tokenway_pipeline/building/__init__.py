@@ -28,13 +28,15 @@ def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceCo
     bootstrap = new_bootstrap(first) if first.role is Role.PREFILL else None
     interval = _stream_interval(sample, stream, limits)
     stores = sample.extras is not None and sample.extras.via_store
+    # The legs of a pair make one output, so both take the defaults of the one that generates.
+    sampling = sample.sampling.with_defaults(placement.workers[-1].profile.sampling_defaults)
     legs = [
         Leg(
             worker,
             EngineRequest(
                 id=request_id,
                 prompt_ids=sample.prompt_ids,
-                sampling=sample.sampling,
+                sampling=sampling,
                 logprobs=_logprobs(sample.logprobs, worker.role),
                 extras=sample.extras,
                 stop_strings=sample.stops.strings if stores else (),

@@ -24,7 +24,7 @@ def prepare_embeddings(request: EmbeddingRequest, target: Target, audit: Audit) 
     prompts = read_prompts(given, "input", model)  # type: ignore[arg-type]
     ids = sample_ids(request.rid, [1] * len(prompts), is_batch(given))  # type: ignore[arg-type]
     loras = for_each_prompt(target.loras, len(prompts))
-    sampling = read_sampling(_NO_FIELDS, _NO_OUTPUT, {}, model, audit)
+    sampling = read_sampling(_NO_FIELDS, _NO_OUTPUT, {}, model, audit, kind=None)
     stops = read_stops(_NO_FIELDS, model)
     samples = [
         Sample(

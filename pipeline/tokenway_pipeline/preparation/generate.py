@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from tokenway_pipeline.engine import LogprobOptions, Sampling
+from tokenway_pipeline.engine import LogprobOptions, RequestKind, Sampling
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.ids import new_id
@@ -145,6 +145,7 @@ def _read_params(
         read_constraints(params, _PARAMS),
         model,
         audit,
+        kind=RequestKind.NATIVE,
         prefix=_PARAMS,
         require_reasoning=request.require_reasoning,
         seed=params.sampling_seed,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenway_pipeline.engine import Constraint, LogprobOptions
+from tokenway_pipeline.engine import Constraint, LogprobOptions, RequestKind
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.ids import new_id
@@ -80,6 +80,7 @@ def prepare_chat(request: ChatRequest, target: Target, audit: Audit) -> Prepared
         target,
         audit,
         constraints,
+        kind=RequestKind.CHAT,
         require_reasoning=constraint is not None and constraint.require_reasoning,
         format_markers=markers_to_keep(parsing, model),
     )
@@ -97,7 +98,15 @@ def prepare_completion(request: CompletionRequest, target: Target, audit: Audit)
     common = _common_form(request, "cmpl", target, audit)
     length = _length(request, _COMPLETION_MAX_TOKENS)
     samples = _samples(
-        request, common.id, prompts, length, logprobs, target, audit, _constraints(request)
+        request,
+        common.id,
+        prompts,
+        length,
+        logprobs,
+        target,
+        audit,
+        _constraints(request),
+        kind=RequestKind.COMPLETION,
     )
     form = CompletionForm(common, request.echo)
     return Prepared(common.id, samples, request.stream, form, audit.warning_texts())
@@ -135,6 +144,7 @@ def _samples(
     audit: Audit,
     constraints: dict[str, Constraint],
     *,
+    kind: RequestKind,
     require_reasoning: bool = False,
     format_markers: tuple[str, ...] = (),
 ) -> list[Sample]:
@@ -144,7 +154,14 @@ def _samples(
     extras = read_extras(request, request, min(lengths), audit)
     seed = _best_effort_seed(request.seed, target, audit)
     sampling = read_sampling(
-        request, length, constraints, model, audit, require_reasoning=require_reasoning, seed=seed
+        request,
+        length,
+        constraints,
+        model,
+        audit,
+        kind=kind,
+        require_reasoning=require_reasoning,
+        seed=seed,
     )
     stops = read_stops(request, model, format_markers)
     loras = for_each_prompt(target.loras, len(prompts))

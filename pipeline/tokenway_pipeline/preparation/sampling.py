@@ -1,10 +1,10 @@
-"""Settles the sampling parameters: the client's values, over the model's, over the engine's."""
+"""Reads the client's sampling parameters. Building adds the chosen worker's defaults."""
 
 from typing import TypeVar
 
 import msgspec
 
-from tokenway_pipeline.engine import Constraint, ConstraintKind, Sampling
+from tokenway_pipeline.engine import Constraint, ConstraintKind, RequestKind, Sampling
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.model import Model
@@ -46,8 +46,9 @@ class Length(Record):
         if self.most is not None and self.most > room and not self.most_is_default:
             raise FieldError(
                 self.most_field,
-                f"{self.most} tokens after a prompt of {prompt_length} exceed this model's "
-                f"maximum context length of {model.context_length}",
+                # LiteLLM knows an overflow by these words.
+                f"this model's maximum context length is {model.context_length} tokens, which "
+                f"{self.most} tokens after a prompt of {prompt_length} exceed",
                 code="context_length_exceeded",
             )
         most = room if self.most is None else min(room, self.most)
@@ -62,15 +63,17 @@ def read_sampling(
     model: Model,
     audit: Audit,
     *,
+    kind: RequestKind | None,
     prefix: str = "",
     require_reasoning: bool = False,
     seed: int | None = None,
 ) -> Sampling:
-    numbers = {**_NEUTRAL, **model.sampling_defaults}
-    for name in fields.model_fields_set.intersection(_NEUTRAL):
+    numbers, from_client = _NEUTRAL.copy(), fields.model_fields_set.intersection(_NEUTRAL)
+    for name in from_client:
         numbers[name] = getattr(fields, name)
-    if fields.top_k == 0:
-        raise FieldError(prefix + "top_k", "must be at least 1, or -1 for no limit")
+    if fields.top_p == 0:  # The engines refuse it. It leaves only the likeliest token.
+        numbers |= {"top_p": 1.0, "top_k": 1}
+        from_client.add("top_k")
     if length.least:
         audit.need(length.least_field, Feature.MIN_TOKENS)
     if fields.custom_params:
@@ -97,6 +100,8 @@ def read_sampling(
         and _checked_params(fields.custom_params, prefix + "custom_params"),
         require_reasoning=require_reasoning,
         seed=seed,
+        from_client=from_client,
+        kind=kind,
     )
 
 

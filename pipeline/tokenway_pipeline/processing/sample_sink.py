@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from tokenway_pipeline.building import Call
-from tokenway_pipeline.engine import EngineCall, Finish, Logprobs
+from tokenway_pipeline.engine import EngineCall, EngineRequest, Finish, Logprobs, Sampling
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.preparation.prepared import Sample
@@ -26,6 +26,7 @@ class SampleSink(Sink):
         "_owes_prompt",
         "_resumed_at",
         "_sample",
+        "_sampling",
         "_streams",
         "stop",
     )
@@ -33,6 +34,7 @@ class SampleSink(Sink):
     def __init__(self, sample: Sample, reply: Reply) -> None:
         super().__init__(reply)
         self._sample = sample
+        self._sampling = sample.sampling  # with the defaults of the worker that began the output
         self._choice = reply.new_choice(sample)
         self._streams = reply.is_stream
         self._decoder = StopDecoder(sample)
@@ -52,7 +54,10 @@ class SampleSink(Sink):
         if self._ids:
             self._choice.resumed += 1
         else:
-            self._choice.weight_version = call.legs[-1].worker.profile.weight_version
+            leg = call.legs[-1]
+            assert isinstance(leg.request, EngineRequest)
+            self._sampling = leg.request.sampling
+            self._choice.weight_version = leg.worker.profile.weight_version
 
     def prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:
         if not self._resumed_at:
@@ -110,8 +115,8 @@ class SampleSink(Sink):
         return self.stop is not None or self._reported() is not None or (spent and bool(self._ids))
 
     def remainder(self) -> Sample | None:
-        sample, sampling, done = self._sample, self._sample.sampling, len(self._ids)
-        if not done or self.stop or self._owes_prompt or not _can_be_continued(sample):
+        sample, sampling, done = self._sample, self._sampling, len(self._ids)
+        if not done or self.stop or self._owes_prompt or not _can_be_continued(sample, sampling):
             return None
         most = sampling.max_new_tokens
         return replace(
@@ -121,6 +126,7 @@ class SampleSink(Sink):
                 sampling,
                 max_new_tokens=None if most is None else most - done,
                 min_new_tokens=max(0, sampling.min_new_tokens - done),
+                kind=None,  # One output is sampled in one way, whichever worker ends it.
             ),
             logprobs=sample.logprobs and replace(sample.logprobs, prompt_start=None),
             relay=None,
@@ -161,9 +167,8 @@ class SampleSink(Sink):
         return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)
 
 
-def _can_be_continued(sample: Sample) -> bool:
+def _can_be_continued(sample: Sample, sampling: Sampling) -> bool:
     """Whether the next token depends on nothing but the tokens so far, and nothing else is lost."""
-    sampling = sample.sampling
     counts_output = (
         sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
     )

@@ -74,10 +74,10 @@ class ModelFields(Body):
 
 
 class SamplingFields(Body):
-    """The sampling parameters that have one name on every route. None takes the model's default."""
+    """The sampling parameters that have one name on every route. None takes the default."""
 
     temperature: Annotated[float, Field(ge=0, le=1e30)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: CountOrOff | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None

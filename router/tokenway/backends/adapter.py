@@ -1,9 +1,10 @@
 """What the fleet needs from an engine protocol, beside what the pipeline needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+from tokenway_pipeline.engine import SamplingDefaults
 from tokenway_pipeline.estimates.kv_events import KvBatch
 from tokenway_pipeline.fleet import Profile, Role
 
@@ -17,11 +18,11 @@ class Description:
     tokenizer_path: str
     is_generation: bool
     vocab_size: int | None
-    sampling_defaults: Mapping[str, float]
+    sampling_defaults: SamplingDefaults
     role: Role
     profile: Profile
-    # Whether `sampling_defaults` leaves out those of the model's generation_config.json.
-    omits_model_defaults: bool = False
+    # The defaults of a chat that it does not report, and takes from generation_config.json.
+    chat_defaults_in_files: Collection[str] = ()
 
 
 @runtime_checkable

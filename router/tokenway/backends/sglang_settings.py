@@ -9,15 +9,9 @@ from tokenway_pipeline.fleet import Role
 
 # The engine's longest prompt is this much shorter than its context.
 PROMPT_MARGIN = 6
-_SAMPLING_NAMES = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-)
+# The numbers that SGLang takes from a model's generation_config.json.
+MODEL_DEFAULTS = frozenset({"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+_SAMPLING_NAMES = (*sorted(MODEL_DEFAULTS), "frequency_penalty", "presence_penalty")
 
 
 def positive(value: object) -> int | None:
@@ -64,7 +58,10 @@ def grammar_features(server_args: Mapping[str, Any]) -> set[Feature]:
 
 
 def sampling_values(given: Mapping[str, Any]) -> dict[str, float]:
-    return {n: given[n] for n in _SAMPLING_NAMES if isinstance(given.get(n), int | float)}
+    values = {n: given[n] for n in _SAMPLING_NAMES if isinstance(given.get(n), int | float)}
+    if "top_k" in values:  # In a model's files, 0 is no limit.
+        values["top_k"] = positive(values["top_k"]) or -1
+    return values
 
 
 def sampling_defaults(text: str) -> dict[str, float]:

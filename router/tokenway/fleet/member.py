@@ -7,6 +7,7 @@ from tokenway.backends.adapter import Adapter, Description
 from tokenway.backends.address import Address
 from tokenway.backends.connect import Connection
 from tokenway.fleet.model_files import ModelFiles
+from tokenway.fleet.models import settle_sampling_defaults
 from tokenway_pipeline.estimates.cache import DEFAULT_CAPACITY
 from tokenway_pipeline.features import SINGLE_WORKER_FEATURES
 from tokenway_pipeline.fleet import Role, Worker
@@ -70,6 +71,9 @@ class Member:
         port = self.given_bootstrap_port or profile.bootstrap_port
         profile = replace(profile, bootstrap_port=port if worker.role is Role.PREFILL else None)
         profile = replace(profile, embeds=not description.is_generation)
+        if self.files:
+            defaults = settle_sampling_defaults(description, self.files)
+            profile = replace(profile, sampling_defaults=defaults)
         if worker.role is not Role.REGULAR:
             profile = replace(profile, features=profile.features - SINGLE_WORKER_FEATURES)
         ranks = profile.dp_size if dp_aware else 1

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tokenway.backends.adapter import Description
 from tokenway.backends.sglang_settings import sampling_values
 from tokenway.fleet.model_files import ModelFiles
+from tokenway_pipeline.engine import RequestKind, SamplingDefaults
 from tokenway_pipeline.limits import MAX_INT32
 from tokenway_pipeline.model import Model
 
@@ -19,7 +20,6 @@ def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -
     fallback = files.config.get("max_position_embeddings") or MAX_INT32
     context = max(profile.context_length or fallback for profile in profiles)
     longest = max(profile.max_prompt_length or context for profile in profiles)
-    in_files = sampling_values(files.generation_config) if first.omits_model_defaults else {}
     return Model(
         name=name,
         tokenizer=files.tokenizer,
@@ -29,8 +29,15 @@ def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -
         eos_ids=files.tokenizer.eos_ids | first.profile.eos_ids,
         context_length=context,
         max_prompt_length=min(longest, context - 1 if first.is_generation else context),
-        sampling_defaults={**in_files, **first.sampling_defaults},
+        sampling_defaults=settle_sampling_defaults(first, files)[RequestKind.CHAT],
     )
+
+
+def settle_sampling_defaults(worker: Description, files: ModelFiles) -> SamplingDefaults:
+    in_files = sampling_values(files.generation_config)
+    chat = {name: in_files[name] for name in worker.chat_defaults_in_files if name in in_files}
+    chat.update(worker.sampling_defaults.get(RequestKind.CHAT, {}))
+    return {**worker.sampling_defaults, RequestKind.CHAT: chat}
 
 
 def _vocab_size(reported: int | None, files: ModelFiles) -> int:

@@ -36,6 +36,10 @@ WORKER_FLAGS: dict[str, dict[str, Any]] = {
     "--served-model-name": {"help": "the name to report (default: --model-path)"},
     "--context-length": _number(int, 7) | {"help": "in tokens (default: the model's)"},
     "--weight-version": {"help": f"the version to report (default: {_WORKER.weight_version})"},
+    "--sampling-defaults": {
+        "choices": ("model", "openai"),
+        "help": "whether a chat takes those of generation_config.json (default: model)",
+    },
     "--skip-tokenizer-init": {
         "action": "store_true",
         "help": "load no tokenizer, and so refuse stop strings and min_new_tokens",

@@ -23,6 +23,9 @@ class ModelCard:
     eos_ids: tuple[int, ...]
     config: dict[str, Any] = field(default_factory=dict)
     sampling_defaults: dict[str, float] = field(default_factory=dict)
+    """The model's, for a chat."""
+    preferred_sampling: dict[str, Any] = field(default_factory=dict)
+    """SGLang's --preferred-sampling-params, for `/generate`."""
     tokenizer_folder: Path | None = None
     tokenizer: Tokenizer | None = None
     is_generation: bool = True
@@ -55,7 +58,7 @@ def read_model_card(folder: Path, settings: WorkerSettings) -> ModelCard:
         sampling_defaults={
             name: generation[name]
             for name in _SAMPLING_DEFAULTS
-            if generation.get(name) is not None
+            if generation.get(name) is not None and settings.sampling_defaults == "model"
         },
         tokenizer_folder=tokenizer_folder,
         tokenizer=tokenizer,

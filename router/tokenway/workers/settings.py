@@ -24,6 +24,7 @@ class WorkerSettings:
     served_model_name: str | None = None
     context_length: int | None = None
     weight_version: str = "default"
+    sampling_defaults: Literal["model", "openai"] = "model"
     skip_tokenizer_init: bool = False
     stream_interval: int = 1
     complete_repeats: Literal["last-chunk", "everything"] = "last-chunk"

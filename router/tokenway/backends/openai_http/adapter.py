@@ -63,7 +63,9 @@ class OpenAIHttpAdapter:
             sampling_defaults={},
             role=Role.REGULAR,
             profile=Profile(
-                features=_FEATURES | {Feature.SGLANG_OR_VLLM_HTTP} if is_vllm else _FEATURES,
+                features=_FEATURES | {Feature.SGLANG_OR_VLLM_HTTP, Feature.VLLM_HTTP}
+                if is_vllm
+                else _FEATURES,
                 context_length=positive(context),
                 loras=listed_loras(listing) or None,
                 model_names=tuple(card["id"] for card in cards),

@@ -9,7 +9,7 @@ from tokenway.backends.grpc_shared.channel import GrpcChannel
 from tokenway.backends.sglang_api.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_api.requests import encode_request
 from tokenway.protos import sglang_api_pb2 as pb
-from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
+from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest, RequestKind
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile
@@ -56,7 +56,9 @@ class SglangApiAdapter:
             tokenizer_path=info.tokenizer_path or info.model_path,
             is_generation=True,  # The server starts with no other kind of model.
             vocab_size=None,
-            sampling_defaults=settings.sampling_defaults(info.preferred_sampling_params),
+            sampling_defaults={
+                RequestKind.NATIVE: settings.sampling_defaults(info.preferred_sampling_params)
+            },
             role=settings.role({"disaggregation_mode": server.disaggregation_mode}),
             profile=Profile(
                 features=features | {Feature.SEED, Feature.SGLANG},
@@ -66,7 +68,8 @@ class SglangApiAdapter:
                 bootstrap_port=server.deployment_info.disaggregation_bootstrap_port or None,
                 cache_tokens=server.max_total_num_tokens or None,
             ),
-            omits_model_defaults=True,
+            # The protocol does not tell of --sampling-defaults openai.
+            chat_defaults_in_files=settings.MODEL_DEFAULTS,
         )
 
     async def check_health(self, timeout: float) -> None:

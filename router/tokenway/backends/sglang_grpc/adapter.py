@@ -12,7 +12,7 @@ from tokenway.backends.sglang_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_grpc.extension import read_announcement
 from tokenway.backends.sglang_grpc.loras import launched_loras
 from tokenway.backends.sglang_grpc.requests import encode_embed_request
-from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
+from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest, RequestKind
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile
@@ -39,13 +39,24 @@ class SglangGrpcAdapter(SmgAdapter):
         self._is_extended = announced is not None
         max_prompt = settings.positive(info.max_req_input_len)
         has_tokenizer = not args.get("skip_tokenizer_init")
+        # SGLang gives a chat the model's defaults, /generate the operator's preferred values, and a
+        # completion neither. It reports the first with the second written over them.
+        merged = settings.sampling_defaults(info.default_sampling_params_json)
+        preferred = settings.sampling_defaults(info.preferred_sampling_params)
+        uses_files = args.get("sampling_defaults") != "openai"
         return Description(
             model_name=info.served_model_name or info.model_path,
             model_path=info.model_path,
             tokenizer_path=info.tokenizer_path or info.model_path,
             is_generation=info.is_generation,
             vocab_size=settings.positive(info.vocab_size),
-            sampling_defaults=settings.sampling_defaults(info.default_sampling_params_json),
+            sampling_defaults={
+                RequestKind.CHAT: {n: merged[n] for n in merged if n not in preferred},
+                RequestKind.NATIVE: preferred,
+            },
+            chat_defaults_in_files=settings.MODEL_DEFAULTS.intersection(preferred)
+            if uses_files
+            else (),
             role=settings.role(args),
             profile=Profile(
                 features=(announced or frozenset())

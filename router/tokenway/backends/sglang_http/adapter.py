@@ -53,7 +53,7 @@ class SglangHttpAdapter:
             role=settings.role(args),
             profile=Profile(
                 # Whether this build has the output store shows only in its replies.
-                features=frozenset(Feature),
+                features=frozenset(Feature) - {Feature.VLLM_HTTP},
                 weight_version=version,
                 context_length=settings.context_length(args, max_prompt, None),
                 max_prompt_length=max_prompt,

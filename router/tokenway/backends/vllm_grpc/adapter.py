@@ -8,7 +8,7 @@ from tokenway.backends.grpc_shared.smg_adapter import SmgAdapter
 from tokenway.backends.sglang_settings import positive, sampling_defaults
 from tokenway.backends.vllm_grpc.call import SERVICE, GenerateCall
 from tokenway.backends.vllm_grpc.transfer import Connector
-from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
+from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest, RequestKind
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile, Role
 
@@ -39,13 +39,15 @@ class VllmGrpcAdapter(SmgAdapter):
         self._connector = Connector(server.kv_connector, server.kv_engine_id, dp_size)
         defers = server.constrained_decoding_start == "after_reasoning"
         context = positive(model.max_context_length)
+        # vLLM's own route for token ids takes none of these.
+        defaults = sampling_defaults(model.default_sampling_params_json)
         return Description(
             model_name=model.served_model_name or model.model_path,
             model_path=model.model_path,
             tokenizer_path=model.tokenizer_path or model.model_path,
             is_generation=model.is_generation,
             vocab_size=positive(model.vocab_size),
-            sampling_defaults=sampling_defaults(model.default_sampling_params_json),
+            sampling_defaults={RequestKind.CHAT: defaults, RequestKind.COMPLETION: defaults},
             role=_ROLES.get(server.kv_role, Role.REGULAR),
             profile=Profile(
                 features=_FEATURES | {Feature.DEFERRED_GRAMMAR} if defers else _FEATURES,

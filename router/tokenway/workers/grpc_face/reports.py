@@ -16,7 +16,8 @@ from tokenway.workers.worker import Worker
 
 def model_info(worker: Worker) -> pb.GetModelInfoResponse:
     card = worker.engine.card
-    defaults = card.sampling_defaults
+    preferred = card.preferred_sampling
+    defaults = card.sampling_defaults | preferred
     info = pb.GetModelInfoResponse(
         **description.model_facts(worker),
         max_context_length=card.context_length,
@@ -26,6 +27,7 @@ def model_info(worker: Worker) -> pb.GetModelInfoResponse:
         bos_token_id=card.config.get("bos_token_id"),
         pad_token_id=card.config.get("pad_token_id"),
         default_sampling_params_json=json.dumps(defaults) if defaults else "",
+        preferred_sampling_params=json.dumps(preferred) if preferred else "",
     )
     if not worker.settings.stock_protocol:
         announce(info, worker.engine.abilities)

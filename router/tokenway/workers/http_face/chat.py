@@ -53,8 +53,13 @@ class _ChatAsGenerate(GenerateBody, kw_only=True):
         return super().unmodelled_fields() + self.unrendered
 
 
-def read_chat(raw: bytes, prompter: ChatPrompter) -> tuple[GenerateBody, "ChatShape"]:
+def read_chat(
+    raw: bytes, prompter: ChatPrompter, defaults: dict[str, float]
+) -> tuple[GenerateBody, "ChatShape"]:
     chat = read_body(raw, ChatBody)
+    for name, value in defaults.items():  # As in SGLang, no other route takes the model's.
+        if getattr(chat, name) is None:
+            setattr(chat, name, value)
     is_flat = chat.return_flat_raw_output_top_logprobs
     limit = chat.max_tokens if chat.max_completion_tokens is None else chat.max_completion_tokens
     prompt = prompter.prompt(chat.messages) if chat.input_ids is None else chat.input_ids

@@ -55,7 +55,8 @@ class Routes:
             return json_response({"error": {"message": str(error)}}, 400)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body, shape = read_chat(await self._read(request), self._prompter)
+        defaults = self._worker.engine.card.sampling_defaults
+        body, shape = read_chat(await self._read(request), self._prompter, defaults)
         self._read_lora(shape.model, body)
         return await self._replier.reply(request, _pinned(body, request), shape)
 

@@ -19,6 +19,7 @@ from tokenway.workers.sglang_engine.requests import request_fields
 
 # All that routers read. The engine's other settings can hold secrets.
 _PUBLIC_SETTINGS = (
+    "sampling_defaults",
     "chunked_prefill_size",
     "constrained_decoding_start",
     "enable_lora",

@@ -57,6 +57,8 @@ def engine_arguments(settings: WorkerSettings, engine_flags: Sequence[str]) -> l
             raise StartupError(f"{flag} cannot go to the engine: {_REFUSED_FLAGS[flag]}")
     given = {name: getattr(settings, name) for name in _SHARED_SETTINGS}
     given["port"] = settings.engine_http_port or settings.port
+    if settings.sampling_defaults != "model":  # It can also come among the engine's own flags.
+        given["sampling_defaults"] = settings.sampling_defaults
     # SGLang sets up the whole process's logging anew.
     given["log_level"] = logging.getLevelName(logging.root.level).lower()
     return [
@@ -102,13 +104,13 @@ def _model_card(manager: Any, settings: WorkerSettings) -> ModelCard:
     """The engine's figures outrank the files'. A small KV pool shortens the context."""
     model = manager.model_config
     card = read_model_card(locate(settings.model_path), settings)
-    preferred = manager.preferred_sampling_params or {}
     return replace(
         card,
         vocab_size=model.vocab_size,
         context_length=manager.max_req_input_len + RESERVED_FOR_OUTPUT,
         eos_ids=tuple(sorted({*card.eos_ids, *(model.hf_eos_token_id or ())})),
-        sampling_defaults=model.get_default_sampling_params() | preferred,
+        sampling_defaults=model.get_default_sampling_params(),
+        preferred_sampling=manager.preferred_sampling_params or {},
     )
 
 
