@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from tests.engines.sglang_manager import ROW_SHAPES, Manager, expert_rows
+from tests.support.routing import ids
 from tests.support.simulators import until
 from tokenway.cli import main
 from tokenway.workers.model_card import read_model_card
 from tokenway.workers.serving import serve
 from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.sglang_engine.engine import SglangEngine
-from tokenway.workers.sglang_engine.launch import engine_arguments
+from tokenway.workers.sglang_engine.launch import check_version, engine_arguments
 
 PROMPT = [11, 12, 13, 14]
 DOC = (Path(__file__).parents[2] / "docs/engines.md").read_text()
@@ -31,8 +32,9 @@ def body(count=3, params=(), **fields):
 async def route_to(start, tiny_model):
     async with AsyncExitStack() as stack:
 
-        async def route_to(*managers, row_shapes=ROW_SHAPES):
-            cluster = await start(count=0, strict_outputs=True, pd_disaggregation=len(managers) > 1)
+        async def route_to(*managers, row_shapes=ROW_SHAPES, **config):
+            is_pair = len(managers) > 1
+            cluster = await start(count=0, strict_outputs=True, pd_disaggregation=is_pair, **config)
             roles = ["null"] if len(managers) == 1 else ["prefill", "decode"]
             for manager, role in zip(managers, roles, strict=True):
                 settings = WorkerSettings(
@@ -47,6 +49,16 @@ async def route_to(start, tiny_model):
             return cluster
 
         yield route_to
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    def install(version):
+        (folder := tmp_path / f"sglang-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: sglang\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
 
 
 async def test_the_rl_outputs_arrive_as_the_engine_gave_them(route_to):
@@ -148,6 +160,30 @@ async def test_an_adapter_is_found_by_name(route_to):
     assert (await cluster.post("/generate", body(lora_path="cook"))).status in (400, 404)
 
 
+async def test_each_rank_of_dp_attention_can_be_named(route_to):
+    cluster = await route_to(manager := Manager(attn_dp_size=3), dp_aware=True)
+    for seed in range(3):
+        await cluster.whole("/generate", body() | {"input_ids": ids(seed, 50)})
+    assert sorted(request["routed_dp_rank"] for request in manager.requests) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("version", ["0.5.23", "0.5.24.dev7+g1a2b", "1.0.1", "1.0.2.post1"])
+def test_a_known_version_is_taken(version, installed):
+    installed(version)
+    assert check_version() is None
+
+
+@pytest.mark.parametrize(
+    "version", ["0.4.10", "0.5.9", "0.6.0", "1.1.0rc1", "10.0.1", "0.0.0.dev0"]
+)
+def test_an_unknown_version_is_refused_by_name(version, installed, capsys, monkeypatch):
+    installed(version)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("os.environ", {})
+    assert main(["worker", "--engine", "sglang"]) == 1
+    assert f"does not know SGLang {version}. It knows 0.5 from" in capsys.readouterr().err
+
+
 def test_the_engine_gets_the_workers_flags_and_then_its_own():
     settings = WorkerSettings(model_path="m", skip_tokenizer_init=True, random_seed=0)
     arguments = engine_arguments(settings, ["--tp-size", "2"])
@@ -162,6 +198,7 @@ def test_the_engine_gets_the_workers_flags_and_then_its_own():
         (re.search("`tokenway (worker --engine sglang .+?)`", DOC)[1], "the sglang package"),
         ("worker --engine sglang -- --model-path=x", "--model-path"),
         ("worker --engine sglang -- --is-embedding", "--is-embedding"),
+        ("worker --engine sglang -- --grpc-port 1", "--grpc-port"),
         ("worker --engine sglang --protocol http", "--engine-http-port"),
         ("worker --engine sglang --disaggregation-bootstrap-port 0", "bootstrap-port"),
         ("worker --engine sglang --page-size 4", "--page-size"),

@@ -35,6 +35,14 @@ def cache_tokens(server_args: Mapping[str, Any]) -> int | None:
     return allocated or positive(server_args.get("max_total_tokens"))
 
 
+def dp_ranks(server_args: Mapping[str, Any]) -> int:
+    """The ranks behind one port. Under DP attention, `dp_size` is 1 and `attn_dp_size` counts."""
+    if server_args.get("frontend") == "rust":  # Each of its ports refuses every rank but its own.
+        return 1
+    replicas = positive(server_args.get("dp_size")) or 1
+    return replicas * (positive(server_args.get("attn_dp_size")) or 1)
+
+
 def role(server_args: Mapping[str, Any]) -> Role:
     mode = server_args.get("disaggregation_mode")
     return Role(mode) if mode in ("prefill", "decode") else Role.REGULAR

@@ -42,7 +42,9 @@ class SglangApiAdapter:
     async def describe(self, known: Description | None) -> Description:
         info = await self._channel.call(SERVICE + "GetModelInfo", pb.Empty(), pb.ModelInfo)
         version = info.weight_version or "default"
-        if known is not None:  # The server's settings take a trip to its scheduler.
+        name = info.served_model_name or info.model_path
+        # The server's settings take a trip to its scheduler.
+        if known is not None and (known.model_name, known.model_path) == (name, info.model_path):
             return replace(known, profile=replace(known.profile, weight_version=version))
         server = await self._channel.call(SERVICE + "GetServerInfo", pb.Empty(), pb.ServerInfo)
         self._is_cumulative = not server.incremental_streaming_output
@@ -51,7 +53,7 @@ class SglangApiAdapter:
         self._context_length = settings.positive(size - server.num_reserved_tokens)
         features = frozenset() if server.skip_tokenizer_init else _TOKENIZER_FEATURES
         return Description(
-            model_name=info.served_model_name or info.model_path,
+            model_name=name,
             model_path=info.model_path,
             tokenizer_path=info.tokenizer_path or info.model_path,
             is_generation=True,  # The server starts with no other kind of model.

@@ -73,7 +73,7 @@ class SglangGrpcAdapter(SmgAdapter):
                 ),
                 max_prompt_length=max_prompt,
                 bootstrap_port=settings.positive(args.get("disaggregation_bootstrap_port")),
-                dp_size=settings.positive(args.get("dp_size")) or 1,
+                dp_size=settings.dp_ranks(args),
                 cache_tokens=settings.cache_tokens(args),
                 prefill_batch=settings.positive(args.get("chunked_prefill_size")),
                 loras=await self._loras(args) if settings.takes_loras(args) else None,

@@ -36,7 +36,8 @@ class SglangHttpAdapter:
         info = await self._channel.first_answer("/model_info", "/get_model_info")
         version = info.get("weight_version")
         version = None if version is None else str(version)
-        if known is not None:  # The server's settings take a trip to its scheduler.
+        # The server's settings take a trip to its scheduler.
+        if known is not None and _is_same_model(known, info):
             loras = None if known.profile.loras is None else await self._loras()
             profile = replace(known.profile, weight_version=version, loras=loras)
             return replace(known, profile=profile)
@@ -58,7 +59,7 @@ class SglangHttpAdapter:
                 context_length=settings.context_length(args, max_prompt, None),
                 max_prompt_length=max_prompt,
                 bootstrap_port=settings.positive(args.get("disaggregation_bootstrap_port")),
-                dp_size=settings.positive(args.get("dp_size")) or 1,
+                dp_size=settings.dp_ranks(args),
                 cache_tokens=settings.cache_tokens(args),
                 prefill_batch=settings.positive(args.get("chunked_prefill_size")),
                 loras=await self._loras() if settings.takes_loras(args) else None,
@@ -96,3 +97,8 @@ class SglangHttpAdapter:
             case {"data": [{"id": str(name)}, *_]}:
                 return name
         return ""
+
+
+def _is_same_model(known: Description, info: dict[str, Any]) -> bool:
+    names = {"model_path": known.model_path, "served_model_name": known.model_name}
+    return all(info.get(field) in (None, "", name) for field, name in names.items())

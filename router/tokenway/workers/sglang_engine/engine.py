@@ -60,7 +60,8 @@ class SglangEngine:
         self.token_capacity = token_capacity
         self.row_shapes = row_shapes
         self._has_loras = bool(setting(manager, "enable_lora"))
-        self.dp_size: int = setting(manager, "dp_size") or 1
+        # Under DP attention, the engine's `dp_size` is 1. Routers are told only the product.
+        self.dp_size: int = setting(manager, "dp_size") * (setting(manager, "attn_dp_size") or 1)
         has: dict[Ability, bool] = {
             # Without this setting, the engine takes a seed and ignores it.
             "seed": setting(manager, "enable_deterministic_inference"),

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.util import find_spec
+from importlib import metadata
 from typing import Any
 
 from tokenway.hub import locate
@@ -15,6 +16,9 @@ from tokenway.workers.model_card import RESERVED_FOR_OUTPUT, ModelCard, read_mod
 from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.sglang_engine.engine import SglangEngine, setting
 
+# The worker reaches into the engine, whose insides change between releases. For each series that
+# it knows, this is the first patch release that it was run with.
+_FIRST_PATCH = {(0, 5): 23, (1, 0): 1}
 # The worker's settings that SGLang has too, under the same names.
 _SHARED_SETTINGS = (
     "host",
@@ -38,6 +42,7 @@ _REFUSED_FLAGS = {
     "--model": "give the worker --model-path, before the --",
     "--grpc-mode": "the worker is the gRPC server",
     "--smg-grpc-mode": "the worker is the gRPC server",
+    "--grpc-port": "the worker is the gRPC server",
     "--incremental-streaming-output": "the worker reads the engine's cumulative output",
     "--is-embedding": "serve embeddings with SGLang itself",
     "--tokenizer-worker-num": "the router tokenizes",
@@ -68,13 +73,29 @@ def engine_arguments(settings: WorkerSettings, engine_flags: Sequence[str]) -> l
     ] + list(engine_flags)
 
 
+def check_version() -> None:
+    try:
+        version = metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        message = "--engine sglang needs the sglang package in this Python environment"
+        raise StartupError(message) from None
+    major, minor, patch, *_ = map(int, [*re.findall(r"\d+", version), 0, 0, 0])
+    if patch < _FIRST_PATCH.get((major, minor), patch + 1):
+        known = " and ".join(f"{a}.{b} from {a}.{b}.{c} on" for (a, b), c in _FIRST_PATCH.items())
+        raise StartupError(
+            f"--engine sglang does not know SGLang {version}. It knows {known}. "
+            "Install one of those, or serve with `python -m sglang.launch_server`."
+        )
+
+
 def launch(
     settings: WorkerSettings, engine_flags: Sequence[str], stack: ExitStack
 ) -> tuple[SglangEngine, Any]:
     """Gives our engine, and SGLang's, which `stack` shuts down."""
     arguments = engine_arguments(settings, engine_flags)
-    if find_spec("sglang") is None:
-        raise StartupError("--engine sglang needs the sglang package in this Python environment")
+    check_version()
+    if os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
+        raise StartupError("unset SGLANG_RUST_SERVER: the worker is the gRPC server")
     for wait in "BOOTSTRAP", "WAITING":
         seconds = str(round(settings.disaggregation_timeout))
         os.environ.setdefault(f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT", seconds)

@@ -1,6 +1,7 @@
 """What runs beside the gRPC server: the engine's own loop, and its HTTP API if that is wanted."""
 
 import asyncio
+import inspect
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -53,9 +54,11 @@ def _http_server(native: Any, settings: WorkerSettings) -> Any:
     app.is_single_tokenizer_mode = True
     app.server_args = native.server_args
     app.warmup_thread_kwargs = {"server_args": native.server_args}
-    add_api_key_middleware(
-        app, api_key=settings.api_key, admin_api_key=manager.config_value("admin_api_key")
-    )
+    keys = {name: manager.config_value(name) for name in ("api_key", "admin_api_key")}
+    if "get_keys" in inspect.signature(add_api_key_middleware).parameters:  # From 1.0 on.
+        add_api_key_middleware(app, get_keys=lambda: tuple(keys.values()))
+    else:
+        add_api_key_middleware(app, **keys)
     server = uvicorn.Server(
         uvicorn.Config(
             app,
