@@ -23,16 +23,17 @@ from tokenway.heap import keep_heap
 from tokenway.observability.exporting import open_tracing
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.scraping import serve_metrics
+from tokenway.peers import open_peers
+from tokenway.peers.catch_up import CatchUp
+from tokenway.peers.messages import Method
+from tokenway.peers.publisher import with_publisher
+from tokenway.peers.registry_sync import RegistrySync
+from tokenway.peers.subscriber import PlacementSubscriber
 from tokenway.policies import make_selector
 from tokenway.processes.metrics import report_to_parent
 from tokenway.processes.seat import Seat
 from tokenway.processes.supervisor import open_processes
 from tokenway.running import Router
-from tokenway.sharing.announcing import AnnouncingSelector
-from tokenway.sharing.catching_up import CatchingUp
-from tokenway.sharing.hearing import Hearing
-from tokenway.sharing.peers import open_peers
-from tokenway.sharing.roster import Roster
 from tokenway.stopping import Service, serve_until_signalled, stop_signals
 from tokenway.tuning import set_up_process
 from tokenway_pipeline.admission import Admission
@@ -66,10 +67,11 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
     warn_if_exposed(config)
     async with AsyncExitStack() as stack:
         peers = seat.peers if seat else await stack.enter_async_context(open_peers(config))
-        if peers.mesh.links:
-            selector = AnnouncingSelector(selector, peers.mesh)
+        is_linked = bool(peers.bus.links)
+        if is_linked:
+            selector = with_publisher(selector, peers.bus)
         registry = await stack.enter_async_context(Registry(config))
-        roster = Roster(registry, peers)
+        registry_sync = RegistrySync(registry, peers)
         await stack.enter_async_context(follow_reports(registry, selector, config))
         await stack.enter_async_context(discover_workers(registry, config))
         pipeline = _make_pipeline(config, registry, selector, seat)
@@ -84,10 +86,11 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
         if seat:
             report_to_parent(metrics, peers)
         metrics_url = None if seat else await serve_metrics(config, metrics.gather, peers, stack)
-        handlers = Handlers(config, pipeline, roster, registry, metrics, exchanges, tracing)
+        handlers = Handlers(config, pipeline, registry_sync, registry, metrics, exchanges, tracing)
         app = make_app(config, handlers)
-        if isinstance(selector, AnnouncingSelector):
-            await CatchingUp(roster, Hearing(peers.mesh, registry, selector), selector).run()
+        if is_linked:
+            subscriber = PlacementSubscriber(peers.bus, registry, selector)
+            await CatchUp(registry_sync, subscriber, selector).run()
         listener = await stack.enter_async_context(
             listen(app, config.host, config.port, "--port", tls, seat.sockets if seat else ())
         )
@@ -100,7 +103,7 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
         if not seat:
             log_ports(listener.url, grpc_port)
         router = Router(listener, grpc_port, metrics_url, registry, pipeline, exchanges)
-        peers.questions.answer("ready", router.is_ready)
+        peers.rpc.register(Method.IS_READY, router.is_ready)
         yield router
 
 
@@ -111,7 +114,7 @@ def _make_pipeline(
         fleet=registry,
         selector=selector,
         traffic=Traffic(),
-        admission=seat.admission if seat else Admission(config.admission_settings()),
+        admission=Admission(config.admission_settings(), seat.counter if seat else None),
         retries=Retries(config.retry_settings()),
         time_limits=config.time_limits(),
         strict_outputs=config.strict_outputs,

@@ -3,7 +3,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from tokenway.processes.admission import SharedAdmission, new_board
+from tokenway.processes.admission import SharedCounter, new_board
+from tokenway_pipeline.admission import Admission
 from tokenway_pipeline.errors import OverloadError
 from tokenway_pipeline.settings import AdmissionSettings
 
@@ -18,7 +19,7 @@ def board():
 
 def two_seats(board, most=100, queue_size=10, timeout=60, per_second=None):
     settings = AdmissionSettings(most, queue_size, timeout, per_second)
-    return [SharedAdmission(settings, board, seat) for seat in range(2)]
+    return [Admission(settings, SharedCounter(settings, board, seat)) for seat in range(2)]
 
 
 async def test_the_rate_is_one_allowance(board):

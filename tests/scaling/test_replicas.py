@@ -71,7 +71,7 @@ async def test_a_new_replica_starts_with_the_workers_and_their_prefixes(replica,
 async def test_no_request_fails_without_the_store_and_changes_catch_up(
     replica, store, workers, tiny_model, caplog, monkeypatch
 ):
-    monkeypatch.setattr("tokenway.sharing.mesh.BEATS_TO_EXPIRE", 60)  # for a slow restart
+    monkeypatch.setattr("tokenway.peers.bus.HEARTBEATS_TO_EXPIRE", 60)  # for a slow restart
     caplog.set_level(logging.DEBUG, "tokenway")
     kept, removed = workers
     one, other = await replica(), await replica()

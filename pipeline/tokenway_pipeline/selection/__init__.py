@@ -9,8 +9,8 @@ from tokenway_pipeline.fleet import Pool, Role, Worker
 from tokenway_pipeline.preparation.prepared import Job
 from tokenway_pipeline.selection.booking import Booking
 from tokenway_pipeline.selection.filters import candidates, form_for, likeliest
-from tokenway_pipeline.selection.holding import Holding
-from tokenway_pipeline.selection.placement import Pick, Placement
+from tokenway_pipeline.selection.holding import Holding, is_long_prefill
+from tokenway_pipeline.selection.placement import Pick, Placement, PlacementListener
 from tokenway_pipeline.selection.policies import Policy, winner
 from tokenway_pipeline.selection.query import Query
 from tokenway_pipeline.selection.shortage import why_none
@@ -22,10 +22,16 @@ class NamedPolicy(NamedTuple):
 
 
 class Selector:
-    def __init__(self, policies: Mapping[Role, NamedPolicy], clock: Clock) -> None:
+    def __init__(
+        self,
+        policies: Mapping[Role, NamedPolicy],
+        clock: Clock,
+        listener: PlacementListener | None = None,
+    ) -> None:
         self.policies = policies
         self.clock = clock
-        self._holding = Holding(clock)
+        self._listener = listener
+        self._holding = Holding(clock, among_peers=listener is not None)
         self._turns = itertools.count(1)
         self._indexed_pools: set[Pool] = set()
 
@@ -66,13 +72,26 @@ class Selector:
             for worker in pool.workers:
                 worker.cache.clear()
 
+    def note_indexed(self, pool: Pool) -> None:
+        """Prefixes were entered for its workers from outside, and must be forgotten in time too."""
+        self._indexed_pools.add(pool)
+
+    def look_again(self) -> None:
+        """The estimates were changed from outside, which may have made room for a held job."""
+        self._holding.look_again()
+
     def _must_wait(self, query: Query, workers: Sequence[Worker]) -> bool:
+        if len(workers) < 2 or not self.policies[workers[0].role].policy.holds_requests:
+            return False
+        pool = query.job.pool
         # On a guessed speed, a worker could be thought full while it stands idle.
+        if pool.prefill_speed.is_measured and self._holding.must_wait(workers, query.now):
+            return True
         return (
-            len(workers) > 1
-            and query.job.pool.prefill_speed.is_measured
-            and self.policies[workers[0].role].policy.holds_requests
-            and self._holding.must_wait(workers, query.now)
+            self._listener is not None
+            and self._listener.has_peers
+            and is_long_prefill(query.prompt_tokens, pool)  # spares a short prompt the look-up
+            and is_long_prefill(query.prompt_tokens - max(query.cached_tokens(workers)), pool)
         )
 
     def _place(
@@ -88,14 +107,21 @@ class Selector:
             raise why_none(query.job)
         first = self._choose(query, likely)
         job = form_for(query.job, first) or query.job
+        workers: tuple[Worker, ...]
+        picks: tuple[Pick, ...]
         if first.role is Role.REGULAR:
-            return Placement(job, (first,), (self._book(query, first, len(entries)),), held)
-        pairing = first.profile.pairing
-        partners = [w for w in decodes if w.relays == first.relays and w.profile.pairing == pairing]
-        # Before anything is booked, since a user's policy may raise.
-        second = self._choose(query, likeliest(partners, failed))
-        picks = self._book(query, first, len(entries)), self._book(query, second, len(partners))
-        return Placement(job, (first, second), picks, held)
+            workers, picks = (first,), (self._book(query, first, len(entries)),)
+        else:
+            relays, pairing = first.relays, first.profile.pairing
+            partners = [w for w in decodes if w.relays == relays and w.profile.pairing == pairing]
+            # Before anything is booked, since a user's policy may raise.
+            second = self._choose(query, likeliest(partners, failed))
+            workers = first, second
+            picks = self._book(query, first, len(entries)), self._book(query, second, len(partners))
+        placement = Placement(job, workers, picks, held, self._listener)
+        if self._listener:
+            self._listener.placed(placement)
+        return placement
 
     def _choose(self, query: Query, workers: Sequence[Worker]) -> Worker:
         best = workers[0]

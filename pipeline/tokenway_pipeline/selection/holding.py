@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenway_pipeline.clock import Clock
-from tokenway_pipeline.fleet import Worker
+from tokenway_pipeline.fleet import Pool, Worker
 
 # For a worker that does not say how much it prefills in one step.
 DEFAULT_BATCH_TOKENS = 4096
@@ -25,6 +25,14 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 # Among peers, room is a little more than a batch for an overdue request, and less for one with
 # time to spare. So of those that head their lines, the most urgent sees it first.
 _BATCHES_FOR_URGENCY = 0.125
+# Peers that get a burst at one moment would all choose the same idle worker. So a long prefill
+# first waits this share of its own time, and the shorter ones choose first.
+_STAGGER = 0.02
+_LONG_PREFILL_SECONDS = 0.05
+
+
+def is_long_prefill(tokens: int, pool: Pool) -> bool:
+    return tokens > _LONG_PREFILL_SECONDS * pool.prefill_speed.tokens_per_second
 
 
 def seconds_until_room(workers: Sequence[Worker], now: float, batches: float = 1.0) -> float:
@@ -54,10 +62,9 @@ class _Line:
 
 
 class Holding:
-    def __init__(self, clock: Clock, hesitation: float = 0.0) -> None:
-        """`hesitation` is for a router with peers: the share of its prefill time that all wait."""
+    def __init__(self, clock: Clock, *, among_peers: bool) -> None:
         self._clock = clock
-        self._hesitation = hesitation
+        self._among_peers = among_peers
         # One for each set of workers, so that nobody waits behind a request for other workers.
         self._lines: dict[Hashable, _Line] = {}
         self._numbers = itertools.count()
@@ -76,8 +83,8 @@ class Holding:
     ) -> AsyncIterator[None]:
         """Waits for the request's turn. It must be placed inside the block."""
         deadline = self._clock.time() + PATIENCE * prefill_seconds
-        if self._hesitation:
-            await asyncio.sleep(self._hesitation * prefill_seconds)
+        if self._among_peers:
+            await asyncio.sleep(_STAGGER * prefill_seconds)
         key = tuple(candidates())
         line = self._lines.setdefault(key, _Line())
         turn = asyncio.get_running_loop().create_future()
@@ -100,7 +107,7 @@ class Holding:
 
     def _seconds_until_turn(self, first: _Waiter) -> float:
         now = self._clock.time()
-        urgency = math.asinh(now - first.deadline) if self._hesitation else 0.0
+        urgency = math.asinh(now - first.deadline) if self._among_peers else 0.0
         return seconds_until_room(first.candidates(), now, 1 + _BATCHES_FOR_URGENCY * urgency)
 
     def _advance(self, key: Hashable) -> None:

@@ -10,8 +10,8 @@ from tokenway.api.responses import json_response, read_body
 from tokenway.fleet.asking import ask_all
 from tokenway.fleet.engine_metrics import join_metrics
 from tokenway.fleet.registry import Registry
-from tokenway.sharing.peers import Peers
-from tokenway.sharing.steering import Steering
+from tokenway.peers import Peers
+from tokenway.peers.traffic_control import TrafficControl
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.protocols.common import Body
 from tokenway_pipeline.run import Pipeline
@@ -31,7 +31,7 @@ class PauseBody(Body):
 class ControlRoutes:
     def __init__(self, registry: Registry, pipeline: Pipeline, peers: Peers) -> None:
         self._registry = registry
-        self._steering = Steering(registry, pipeline, peers)
+        self._steering = TrafficControl(registry, pipeline, peers)
 
     async def abort(self, request: web.Request) -> web.Response:
         body, headers = await read_body(request, AbortBody)

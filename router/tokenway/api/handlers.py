@@ -9,7 +9,7 @@ from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.exporting import Tracing
 from tokenway.observability.metrics import Metrics
-from tokenway.sharing.roster import Roster
+from tokenway.peers.registry_sync import RegistrySync
 from tokenway.status_page import StatusPage
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.run import Pipeline
@@ -20,7 +20,7 @@ class Handlers:
         self,
         config: RouterConfig,
         pipeline: Pipeline,
-        roster: Roster,
+        roster: RegistrySync,
         registry: Registry,
         metrics: Metrics,
         exchanges: OpenExchanges,

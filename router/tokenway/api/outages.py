@@ -4,7 +4,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tokenway.api.warnings import WARNING_HEADER
-from tokenway.sharing.peers import Peers
+from tokenway.peers import Peers
 
 _WARNING = "the store of --state-url is away, so this reached no other replica"
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.responses import json_response
 from tokenway.fleet.registry import Registry
-from tokenway.sharing.peers import Peers
+from tokenway.peers import Peers
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation.loras import UnknownLoraError, lora_in_model
 from tokenway_pipeline.preparation.pools import find_pool

@@ -10,7 +10,7 @@ from tokenway.api.responses import json_response, read_body
 from tokenway.api.warnings import warning_headers
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
-from tokenway.sharing.roster import Roster
+from tokenway.peers.registry_sync import RegistrySync
 from tokenway_pipeline.errors import FieldError, TokenwayError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.protocols.common import Body, Count
@@ -24,7 +24,7 @@ class WorkerSpec(Body):
 
 
 class WorkerRoutes:
-    def __init__(self, registry: Registry, roster: Roster, startup_timeout: float) -> None:
+    def __init__(self, registry: Registry, roster: RegistrySync, startup_timeout: float) -> None:
         self._registry = registry
         self._roster = roster
         self._startup_timeout = startup_timeout

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from tokenway.api.listening import listen
 from tokenway.config import DEFAULT_PROMETHEUS_PORT, RouterConfig
 from tokenway.options import ConfigError
-from tokenway.sharing.peers import Peers
+from tokenway.peers import Peers
 
 logger = logging.getLogger(__name__)
 

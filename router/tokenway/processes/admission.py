@@ -1,6 +1,5 @@
 """Makes the admission limits hold for all of a router's processes together."""
 
-import asyncio
 import fcntl
 import math
 import mmap
@@ -9,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
 
-from tokenway_pipeline.admission import Admission
-from tokenway_pipeline.observing import Observer
+from tokenway_pipeline.admission import take_from_bucket
 from tokenway_pipeline.settings import AdmissionSettings
 
 # While requests are queued, since another process does not say when it frees a place.
@@ -50,53 +48,41 @@ def new_board(processes: int) -> Iterator[Board]:
         yield board
 
 
-class SharedAdmission(Admission):
+class SharedCounter:
+    """One process's `AdmissionCounter`."""
+
     def __init__(self, settings: AdmissionSettings, board: Board, seat: int) -> None:
-        super().__init__(settings)
+        self._settings = settings
         self._board = board
         self._seat = seat
-        self._poll: asyncio.TimerHandle | None = None
 
-    async def wait_to_enter(self, observer: Observer) -> None:
-        try:
-            await super().wait_to_enter(observer)
-        finally:
-            self._admit_queued()  # Takes it off the board, however its wait has ended.
-
-    def leave(self) -> None:
-        self._board.active[self._seat] = self._active - 1
-        super().leave()
-
-    def _take_place(self) -> bool:
+    def take_place(self, waiting_since: float) -> bool:
         """A place is left for each process whose queue has waited longer, so that none starves."""
-        board, since = self._board, next(iter(self._queue.values()), math.inf)
+        board, rate = self._board, self._settings.per_second
         with board:
-            board.waiting_since[self._seat] = since
-            ahead = sum(other < since for other in board.waiting_since)
+            board.waiting_since[self._seat] = waiting_since
+            ahead = sum(other < waiting_since for other in board.waiting_since)
             if sum(board.active) + ahead >= self._settings.max_concurrent:
                 return False
-            if rate := self._settings.per_second:
-                self._allowance, self._refilled = board.bucket
-                is_allowed = self._take_allowance(rate, ahead)
-                board.bucket[0], board.bucket[1] = self._allowance, self._refilled
-                if not is_allowed:
-                    return False
-            board.active[self._seat] = self._active = self._active + 1
+            if rate and not take_from_bucket(board.bucket, rate, ahead):
+                return False
+            board.active[self._seat] += 1
         return True
 
-    def _take_place_in_queue(self) -> bool:
+    def free_place(self) -> None:
+        self._board.active[self._seat] -= 1
+
+    def take_place_in_queue(self, queued: int) -> bool:
         board = self._board
         with board:
-            board.queued[self._seat] = len(self._queue)
+            board.queued[self._seat] = queued
             has_room = sum(board.queued) < self._settings.queue_size
             board.queued[self._seat] += has_room
         return has_room
 
-    def _admit_queued(self) -> None:
-        super()._admit_queued()
-        self._board.queued[self._seat] = len(self._queue)
-        self._board.waiting_since[self._seat] = next(iter(self._queue.values()), math.inf)
-        if self._poll is not None:
-            self._poll.cancel()
-        if self._queue:
-            self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._admit_queued)
+    def queue_changed(self, queued: int, waiting_since: float) -> None:
+        self._board.queued[self._seat] = queued
+        self._board.waiting_since[self._seat] = waiting_since
+
+    def seconds_until_retry(self) -> float:
+        return _POLL_SECONDS

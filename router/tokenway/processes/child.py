@@ -7,12 +7,13 @@ import socket
 import uvloop
 
 from tokenway.options import ConfigError
-from tokenway.processes.admission import Board, SharedAdmission
+from tokenway.peers import PARENT, Peers
+from tokenway.peers.bus import MessageBus
+from tokenway.peers.messages import Started
+from tokenway.processes.admission import Board, SharedCounter
 from tokenway.processes.pipe import Pipe
-from tokenway.processes.seat import Orders, Seat, Started
+from tokenway.processes.seat import Orders, Seat
 from tokenway.server import open_router
-from tokenway.sharing.mesh import Mesh
-from tokenway.sharing.peers import PARENT, Peers
 from tokenway.stopping import serve_until_signalled
 from tokenway.tuning import set_up_process
 
@@ -24,20 +25,20 @@ def main(orders: Orders) -> None:
 
 
 async def _serve(orders: Orders) -> None:
-    config, mesh = orders.config, Mesh(orders.router, orders.process)
-    peers, parent = Peers(mesh, orders.router_started), orders.router + PARENT
+    config, bus = orders.config, MessageBus(orders.router, orders.process)
+    peers, parent = Peers(bus, orders.router_started), orders.router + PARENT
     board = Board(orders.board, config.processes)
     sockets = [socket.socket(fileno=descriptor) for descriptor in orders.sockets]
-    seat = Seat(peers, sockets, SharedAdmission(config.admission_settings(), board, orders.seat))
-    pipe = await Pipe.open(socket.socket(fileno=orders.pipe), mesh)
+    seat = Seat(peers, sockets, SharedCounter(config.admission_settings(), board, orders.seat))
+    pipe = await Pipe.open(socket.socket(fileno=orders.pipe), bus)
     pipe.closed.add_done_callback(lambda _: signal.raise_signal(signal.SIGINT))
     try:
-        async with peers.joined(has_company=True), open_router(config, seat) as router:
+        async with peers.joined(has_peers=True), open_router(config, seat) as router:
             signals = _stop_signals()
-            mesh.tell(Started(), parent)
+            bus.send(Started(), parent)
             await serve_until_signalled(router, signals, config)
     except ConfigError as error:
-        mesh.tell(Started(str(error)), parent)
+        bus.send(Started(str(error)), parent)
         await pipe.closed
 
 

@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from tokenway.config import RouterConfig
+from tokenway.peers import Peers
+from tokenway.peers.messages import Gone
 from tokenway.processes.admission import Board
 from tokenway.processes.pipe import Pipe
 from tokenway.processes.seat import Orders
-from tokenway.sharing.mesh import Gone
-from tokenway.sharing.peers import Peers
 
 logger = logging.getLogger(__name__)
 
@@ -99,9 +99,9 @@ class Keeper:
 
     @asynccontextmanager
     async def _child(self) -> AsyncIterator[tuple[asyncio.subprocess.Process, Pipe]]:
-        mesh, serial = self._peers.mesh, f"{next(_serial_numbers):08d}"
-        name, (ours, theirs) = f"{mesh.router}{serial}/", socket.socketpair()
-        pipe = await Pipe.open(ours, mesh, name)
+        bus, serial = self._peers.bus, f"{next(_serial_numbers):08d}"
+        name, (ours, theirs) = f"{bus.router}{serial}/", socket.socketpair()
+        pipe = await Pipe.open(ours, bus, name)
         try:
             with theirs:
                 self._process = process = await self._spawn(serial, theirs)
@@ -117,12 +117,12 @@ class Keeper:
             pipe.close()
             self._process = self.name = None
             self._board.clear(self._seat)
-            mesh.proclaim(Gone(name))
+            bus.broadcast(Gone(name))
 
     async def _spawn(self, serial: str, pipe: socket.socket) -> asyncio.subprocess.Process:
         orders = Orders(
             self._config,
-            self._peers.mesh.router,
+            self._peers.bus.router,
             self._peers.router_started,
             serial,
             self._seat,

@@ -8,7 +8,8 @@ from typing import Any
 from prometheus_client import Metric, ProcessCollector
 
 from tokenway.observability.metrics import Metrics
-from tokenway.sharing.peers import PARENT, Peers
+from tokenway.peers import PARENT, Peers
+from tokenway.peers.messages import Method
 
 # What a killed process counted since it was last asked is lost.
 _REFRESH_SECONDS = 5.0
@@ -32,10 +33,10 @@ def report_to_parent(metrics: Metrics, peers: Peers) -> None:
         return _flatten(metrics.collect())
 
     async def merged() -> list[Metric]:
-        answers = await peers.questions.ask("all_metrics", to=peers.mesh.router + PARENT)
+        answers = await peers.rpc.call(Method.ALL_METRICS, to=peers.bus.router + PARENT)
         return _merge(answers.values())
 
-    peers.questions.answer("own_metrics", own)
+    peers.rpc.register(Method.OWN_METRICS, own)
     metrics.of_all_processes = merged
 
 
@@ -47,12 +48,12 @@ class MergedMetrics:
         self._latest: dict[str, Sequence[Family]] = {}  # by process
         self._of_the_dead: list[Family] = []
         self._in_turn = asyncio.Lock()
-        peers.questions.answer("all_metrics", self._flat)
+        peers.rpc.register(Method.ALL_METRICS, self._flat)
 
     async def gather(self) -> list[Metric]:
         async with self._in_turn:
-            mesh, latest = self._peers.mesh, self._latest
-            latest |= await self._peers.questions.ask("own_metrics", to=mesh.router)
+            bus, latest = self._peers.bus, self._latest
+            latest |= await self._peers.rpc.call(Method.OWN_METRICS, to=bus.router)
             for process in [process for process in latest if process not in self._living()]:
                 counts = [family for family in latest.pop(process) if family[2] != "gauge"]
                 self._of_the_dead = _flatten(_merge([self._of_the_dead, counts]))

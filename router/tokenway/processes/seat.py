@@ -4,9 +4,8 @@ import socket
 from dataclasses import dataclass
 
 from tokenway.config import RouterConfig
-from tokenway.processes.admission import SharedAdmission
-from tokenway.sharing.mesh import Message
-from tokenway.sharing.peers import Peers
+from tokenway.peers import Peers
+from tokenway.processes.admission import SharedCounter
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +29,4 @@ class Seat:
 
     peers: Peers
     sockets: list[socket.socket]
-    admission: SharedAdmission
-
-
-class Started(Message):
-    problem: str | None = None
+    counter: SharedCounter

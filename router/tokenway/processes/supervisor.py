@@ -10,12 +10,12 @@ from tokenway.api.listening import BACKLOG, local_url, log_ports
 from tokenway.config import RouterConfig
 from tokenway.observability.scraping import serve_metrics
 from tokenway.options import ConfigError
+from tokenway.peers import Peers, open_peers
+from tokenway.peers.messages import Started
 from tokenway.processes.admission import new_board
 from tokenway.processes.keeper import Keeper
 from tokenway.processes.metrics import MergedMetrics
 from tokenway.processes.ports import share_port
-from tokenway.processes.seat import Started
-from tokenway.sharing.peers import Peers, open_peers
 
 # For a process to end once it has been told to abort its requests.
 _EXIT_SECONDS = 10.0
@@ -61,7 +61,7 @@ async def open_processes(config: RouterConfig) -> AsyncIterator[Supervisor]:
         board = stack.enter_context(new_board(config.processes))
         peers = await stack.enter_async_context(open_peers(config))
         keepers = [Keeper(config, peers, board, *share) for share in enumerate(shares)]
-        peers.mesh.on(Started, lambda sender, started: _pass_on(keepers, sender, started))
+        peers.bus.on(Started, lambda sender, started: _pass_on(keepers, sender, started))
         metrics = MergedMetrics(peers, lambda: {keeper.name for keeper in keepers})
         stack.callback(asyncio.create_task(metrics.keep_recent()).cancel)
         await serve_metrics(config, metrics.gather, peers, stack)

@@ -1,13 +1,13 @@
-"""Joins simulated routers with the real sharing code. Only the store between them is a model."""
+"""Joins simulated routers with the peers' real code. Only the store between them is a model."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from tokenway.sharing.announcing import AnnouncingSelector
-from tokenway.sharing.hearing import Hearing
-from tokenway.sharing.mesh import Mesh
+from tokenway.peers.bus import MessageBus
+from tokenway.peers.publisher import with_publisher
+from tokenway.peers.subscriber import PlacementSubscriber
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.selection import Selector
 
@@ -19,15 +19,15 @@ class _Fleet:
 
 @dataclass(frozen=True, slots=True)
 class _DelayedLink:
-    others: Sequence[Mesh]
+    others: Sequence[MessageBus]
     seconds: float
 
     def reaches(self, to: str) -> bool:
         return True
 
     def send(self, data: bytes) -> None:
-        for mesh in self.others:
-            asyncio.get_running_loop().call_later(self.seconds, mesh.receive, data, mesh.links[0])
+        for bus in self.others:
+            asyncio.get_running_loop().call_later(self.seconds, bus.receive, data, bus.links[0])
 
 
 @asynccontextmanager
@@ -37,16 +37,16 @@ async def as_replicas(
     if len(selectors) == 1:
         yield selectors
         return
-    meshes = [Mesh(f"{number}/") for number in range(len(selectors))]
+    buses = [MessageBus(f"{number}/") for number in range(len(selectors))]
     replicas = []
-    for mesh, selector, pool in zip(meshes, selectors, pools, strict=True):
-        mesh.links.append(_DelayedLink([m for m in meshes if m is not mesh], delay_seconds))
-        replicas.append(AnnouncingSelector(selector, mesh))
-        Hearing(mesh, _Fleet({pool.name: pool}), replicas[-1])
-    beats = [asyncio.create_task(mesh.beat()) for mesh in meshes]
+    for bus, selector, pool in zip(buses, selectors, pools, strict=True):
+        bus.links.append(_DelayedLink([m for m in buses if m is not bus], delay_seconds))
+        replicas.append(with_publisher(selector, bus))
+        PlacementSubscriber(bus, _Fleet({pool.name: pool}), replicas[-1])
+    heartbeats = [asyncio.create_task(bus.send_heartbeats()) for bus in buses]
     try:
-        await asyncio.gather(*(mesh.join() for mesh in meshes))
+        await asyncio.gather(*(bus.join() for bus in buses))
         yield replicas
     finally:
-        for beat in beats:
-            beat.cancel()
+        for heartbeat in heartbeats:
+            heartbeat.cancel()

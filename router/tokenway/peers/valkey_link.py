@@ -1,25 +1,33 @@
-"""The link to other replicas, through Valkey or Redis. It also keeps the registered workers."""
+"""The link to other replicas, through Valkey or Redis. It also keeps the registered workers.
+
+docs/scaling.md gives the stored format.
+"""
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from contextlib import suppress
+from functools import lru_cache
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, cast
+from urllib.parse import urlsplit
 
+import msgspec
 from valkey import exceptions
+from valkey.asyncio import Valkey
 from valkey.asyncio.client import PubSub
 
 from tokenway.options import ConfigError
-from tokenway.sharing.ledger import Ledger
-from tokenway.sharing.mesh import Hello, Mesh, Reconnected
-from tokenway.sharing.store_url import client_for
-from tokenway.sharing.stored_workers import reconcile
+from tokenway.peers.bus import MessageBus
+from tokenway.peers.messages import Hello, Reconnected, StateUpdate, WorkerEntry
+from tokenway.peers.state import SharedState
 
 logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
-# A live store is never silent for so long, since it echoes this router's own beats.
+# A live store is never silent for so long, since it echoes this router's own heartbeats.
 _TIMEOUT_SECONDS = 5.0
+_CONNECT_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 # A store can be emptied without a connection breaking.
 _REVIEW_SECONDS = 5.0
@@ -27,29 +35,29 @@ _FAILURES = (exceptions.ValkeyError, OSError)
 _REFUSALS = (exceptions.AuthenticationError, exceptions.ResponseError)
 
 
-class Store:
-    def __init__(self, url: str, namespace: str, mesh: Mesh, ledger: Ledger) -> None:
-        self._client = client_for(url, _TIMEOUT_SECONDS)
+class ValkeyLink:
+    def __init__(self, url: str, namespace: str, bus: MessageBus, state: SharedState) -> None:
+        self._client = _client_for(url)
         self._key = f"tokenway:v{_FORMAT_VERSION}:{namespace}:workers"
         # Channels, unlike keys, are common to all of a server's databases.
         database = self._client.connection_pool.connection_kwargs.get("db", 0)
         self._channel = f"tokenway:v{_FORMAT_VERSION}:{namespace}:messages:{database}"
-        self._mesh = mesh
-        self._ledger = ledger
+        self._bus = bus
+        self._state = state
         self._outgoing: list[bytes] = []
         self._has_work = asyncio.Event()
         self._next_review = 0.0
         self._lost_at: float | None = None
         self._is_closing = False
         # Whether other routers were listening, once the first attempt is over.
-        self.had_company: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self.found_peers: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self.is_connected = False
-        ledger.at_worker_change.append(self._review_soon)
+        state.at_worker_change.append(self._review_soon)
 
     async def __aenter__(self) -> Self:
         self._task = asyncio.create_task(self._stay_connected())
         try:
-            await self.had_company
+            await self.found_peers
         except BaseException:
             await self.__aexit__()
             raise
@@ -65,7 +73,7 @@ class Store:
             await self._client.aclose()
 
     def reaches(self, to: str) -> bool:
-        return not to.startswith(self._mesh.router)
+        return not to.startswith(self._bus.router)
 
     def send(self, data: bytes) -> None:
         if self.is_connected:
@@ -92,20 +100,20 @@ class Store:
         [(_, listeners)] = await self._client.pubsub_numsub(self._channel)
         self.is_connected = True
         logger.info("sharing state through the store, with %d other routers", listeners - 1)
-        if not self.had_company.done():
-            self.had_company.set_result(listeners > 1)
+        if not self.found_peers.done():
+            self.found_peers.set_result(listeners > 1)
         if self._lost_at is not None:
-            self._mesh.tell(Hello())
-            self._mesh.proclaim(Reconnected(monotonic() - self._lost_at + _TIMEOUT_SECONDS))
+            self._bus.send(Hello())
+            self._bus.broadcast(Reconnected(monotonic() - self._lost_at + _TIMEOUT_SECONDS))
             self._lost_at = None
 
     def _note_loss(self, error: Exception) -> None:
         self.is_connected, self._outgoing = False, []
-        if not self.had_company.done():
+        if not self.found_peers.done():
             if isinstance(error, _REFUSALS):
-                self.had_company.set_exception(ConfigError(f"--state-url: the store says: {error}"))
+                self.found_peers.set_exception(ConfigError(f"--state-url: the store says: {error}"))
                 return
-            self.had_company.set_result(False)
+            self.found_peers.set_result(False)
         if self._lost_at is None:
             self._lost_at = monotonic()
             logger.warning("serving without the store of --state-url until it answers: %r", error)
@@ -115,7 +123,7 @@ class Store:
             message = await _next_message(subscription)
             if message["type"] != "message":
                 raise ConnectionError("the subscription was broken")
-            self._mesh.receive(message["data"], self)
+            self._bus.receive(message["data"], self)
 
     async def _write(self) -> None:
         while True:
@@ -137,7 +145,7 @@ class Store:
 
     async def _review(self) -> None:
         self._next_review = monotonic() + _REVIEW_SECONDS
-        await reconcile(self._client, self._key, self._ledger)
+        await _reconcile(self._client, self._key, self._state)
 
 
 async def _next_message(subscription: PubSub) -> dict[str, Any]:
@@ -145,3 +153,54 @@ async def _next_message(subscription: PubSub) -> dict[str, Any]:
     if message is None:
         raise TimeoutError("the store is silent")
     return message
+
+
+def _client_for(url: str) -> Valkey:
+    """No error quotes the URL, or the library's words about it, since it holds a password."""
+    with suppress(ValueError, TypeError, exceptions.ValkeyError):
+        parts = urlsplit(url := url.strip())
+        # After a slash or a hash in the password, its beginning would pass for the host.
+        is_whole = parts.hostname and "@" not in parts.path + parts.query + parts.fragment
+        if is_whole or parts.scheme == "unix":
+            client: Valkey = Valkey.from_url(
+                url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_CONNECT_SECONDS
+            )
+            pool = client.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # Checks the options; opens nothing.
+            return client
+    raise ConfigError(
+        "--state-url is not like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB] (rediss, valkey, "
+        "valkeys) or unix://PATH; percent-encode the password's special characters"
+    )
+
+
+async def _reconcile(client: Valkey, key: str, state: SharedState) -> None:
+    """Takes what is newer there, and writes what is newer here.
+
+    It needs no lock. Whoever overwrites a newer entry soon hears of it, and writes again.
+    """
+    texts = await cast(Awaitable[dict[bytes, bytes]], client.hgetall(key))
+    stored = {name.decode(errors="replace"): _parse(text) for name, text in texts.items()}
+    own, commands, newer = state.workers, client.pipeline(transaction=False), {}
+    for address, entry in stored.items():
+        if entry and entry.has_lapsed:
+            commands.hdel(key, address)
+        elif entry and (address not in own or entry.rank > own[address].rank):
+            newer[address] = entry
+    for address, entry in own.items():
+        theirs = stored.get(address)
+        if theirs is None or (entry.stamp, entry.removed) > (theirs.stamp, theirs.removed):
+            keyless = msgspec.structs.replace(entry, api_key=None)
+            commands.hset(key, address, msgspec.json.encode(keyless).decode())
+    if newer:
+        state.write(StateUpdate(newer))
+    await commands.execute()
+
+
+@lru_cache(maxsize=4096)  # So that a damaged entry is reported once.
+def _parse(text: bytes) -> WorkerEntry | None:
+    try:
+        return msgspec.json.decode(text, type=WorkerEntry)
+    except ValueError as error:
+        logger.warning("a worker's entry in the store cannot be read: %s", error)
+        return None

@@ -1,6 +1,6 @@
 """Keeps the registry in step with the workers that were added and removed through the API.
 
-Workers from flags and from discovery never enter the ledger: every process has its own source.
+Workers from flags and from discovery are not shared: every process has its own source.
 """
 
 import asyncio
@@ -9,8 +9,8 @@ from time import monotonic
 
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
-from tokenway.sharing.ledger import Entries, Entry
-from tokenway.sharing.peers import Peers
+from tokenway.peers import Peers
+from tokenway.peers.messages import Method, StateUpdate, WorkerEntry
 
 logger = logging.getLogger(__name__)
 
@@ -18,17 +18,17 @@ logger = logging.getLogger(__name__)
 _UNREACHABLE_SECONDS = 3.0
 
 
-class Roster:
+class RegistrySync:
     def __init__(self, registry: Registry, peers: Peers) -> None:
         self._registry = registry
         self.peers = peers
-        self._ledger = peers.ledger
-        self._applied: dict[str, Entry] = {}  # the entries that stand behind a member
-        for address, entry in self._ledger.workers.items():
+        self._state = peers.state
+        self._applied: dict[str, WorkerEntry] = {}  # the entries that stand behind a member
+        for address, entry in self._state.workers.items():
             self._apply(address, entry)
-        self._ledger.at_worker_change.append(self._apply)
-        peers.mesh.at_beat.append(self._strike_out_vanished)
-        peers.questions.answer("reach", self.becomes_routable)
+        self._state.at_worker_change.append(self._apply)
+        peers.bus.at_heartbeat.append(self._record_vanished)
+        peers.rpc.register(Method.AWAIT_WORKER, self.becomes_routable)
 
     def drop_if_key_is_lost(self, url: str) -> None:
         """So that it can be registered anew, with its key."""
@@ -43,22 +43,22 @@ class Roster:
         address, worker = str(member.address), member.worker
         if known := self._applied.get(address):
             api_key = api_key or known.api_key
-        entry = self._applied[address] = Entry(
-            self._ledger.next_stamp(address),
+        entry = self._applied[address] = WorkerEntry(
+            self._state.next_stamp(address),
             url=worker.url,
             worker_type=worker.role,
             bootstrap_port=member.given_bootstrap_port,
             has_api_key=api_key is not None,
             api_key=api_key,
         )
-        self._ledger.write(Entries({address: entry}))
-        await self.peers.questions.ask("reach", address, seconds)
+        self._state.write(StateUpdate({address: entry}))
+        await self.peers.rpc.call(Method.AWAIT_WORKER, address, seconds)
 
     async def remove(self, member: Member) -> None:
         """Returns when no peer routes to it."""
         self._registry.remove(member)
-        self._strike_out(str(member.address))
-        await self.peers.questions.ask("reach", str(member.address), 0)
+        self._record_removal(str(member.address))
+        await self.peers.rpc.call(Method.AWAIT_WORKER, str(member.address), 0)
 
     async def becomes_routable(self, url: str, seconds: float) -> bool:
         began = monotonic()
@@ -69,7 +69,7 @@ class Roster:
             await asyncio.sleep(0.01)
         return True
 
-    def _apply(self, address: str, entry: Entry) -> None:
+    def _apply(self, address: str, entry: WorkerEntry) -> None:
         member, before = self._registry.find(address), self._applied.pop(address, None)
         # What was said before this router started does not overrule its flags.
         if member and not before and entry.stamp < self.peers.router_started:
@@ -87,15 +87,17 @@ class Roster:
         else:
             self._applied[address] = entry
 
-    def _strike_out(self, address: str) -> None:
-        self._ledger.write(Entries({address: Entry(self._ledger.next_stamp(address), True)}))
+    def _record_removal(self, address: str) -> None:
+        self._state.write(
+            StateUpdate({address: WorkerEntry(self._state.next_stamp(address), True)})
+        )
 
-    def _strike_out_vanished(self) -> None:
+    def _record_vanished(self) -> None:
         """Discovery has removed a worker that was also registered through the API."""
         for address in [address for address in self._applied if not self._registry.find(address)]:
-            self._strike_out(address)
+            self._record_removal(address)
 
 
-def _describes(entry: Entry, member: Member, before: Entry | None) -> bool:
+def _describes(entry: WorkerEntry, member: Member, before: WorkerEntry | None) -> bool:
     has_same_key = before is None or before.api_key == entry.api_key
     return member.worker.role is entry.worker_type and has_same_key

@@ -5,29 +5,30 @@ import asyncio
 from tokenway.backends.background import BackgroundCalls
 from tokenway.fleet.asking import Failures, ask_all
 from tokenway.fleet.registry import Registry
-from tokenway.sharing.peers import Peers
+from tokenway.peers import Peers
+from tokenway.peers.messages import Method
 from tokenway_pipeline.run import Pipeline
 
 
-class Steering:
+class TrafficControl:
     def __init__(self, registry: Registry, pipeline: Pipeline, peers: Peers) -> None:
         self._registry = registry
         self._traffic = pipeline.traffic
         self._selector = pipeline.selector
-        self._ledger = peers.ledger
+        self._state = peers.state
         self._background = BackgroundCalls()
-        everywhere = peers.questions.everywhere
-        self.abort = everywhere("abort", self._abort)
-        self.abort_all = everywhere("abort_all", self._abort_all)
-        self.forget_prefixes = everywhere("forget_prefixes", self._forget_prefixes)
-        self._settle_all = everywhere("settle", self._settle)
-        self._resume_all = everywhere("resume", self._resume)
-        self._ledger.at_pause_change.append(self._follow_ledger)
-        self._follow_ledger()
+        everywhere = peers.rpc.everywhere
+        self.abort = everywhere(Method.ABORT, self._abort)
+        self.abort_all = everywhere(Method.ABORT_ALL, self._abort_all)
+        self.forget_prefixes = everywhere(Method.FORGET_PREFIXES, self._forget_prefixes)
+        self._settle_all = everywhere(Method.SETTLE, self._settle)
+        self._resume_all = everywhere(Method.RESUME, self._resume)
+        self._state.at_pause_change.append(self._follow_state)
+        self._follow_state()
 
     async def pause(self, mode: str) -> None:
-        was_paused = self._ledger.paused
-        self._ledger.write_pause(paused=True)
+        was_paused = self._state.paused
+        self._state.write_pause(paused=True)
         if mode == "abort" and not was_paused:
             await self.abort_all()
         else:
@@ -40,19 +41,19 @@ class Steering:
 
     async def _resume_and_record(self) -> Failures:
         failures, *_ = await self._resume_all()
-        self._ledger.write_pause(paused=False)
+        self._state.write_pause(paused=False)
         await self._settle_all(False)  # The next pause, on any peer, must find this entry there.
         return failures
 
-    def _follow_ledger(self) -> None:
-        if self._ledger.paused:
+    def _follow_state(self) -> None:
+        if self._state.paused:
             self._traffic.pause()
         elif self._traffic.paused:  # It was cut off when the others resumed.
             self._background.start(self._resume_late())
 
     async def _resume_late(self) -> None:
         await self._resume()
-        if self._ledger.paused:
+        if self._state.paused:
             self._traffic.pause()
 
     async def _abort(self, request_id: str) -> int:

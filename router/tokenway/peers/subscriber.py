@@ -3,18 +3,28 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from tokenway.sharing.announcing import AnnouncingSelector
-from tokenway.sharing.mesh import Mesh
-from tokenway.sharing.news import Assigned, Cached, Charged, Discharged, Event, News, target_name
+from tokenway.peers.bus import MessageBus
+from tokenway.peers.messages import (
+    Event,
+    KeyAssigned,
+    PrefillEnded,
+    PrefillQueued,
+    PrefixCached,
+    RoutingUpdate,
+    target_name,
+)
+from tokenway.peers.publisher import manual_policies
 from tokenway_pipeline.estimates.backlog import Charge
 from tokenway_pipeline.fleet import Fleet, Pool, Worker
+from tokenway_pipeline.selection import Selector
 
 # A charge whose end was never heard is forgotten this long after it was due.
 _OVERDUE_SECONDS = 60.0
 
 
-class Hearing:
-    def __init__(self, mesh: Mesh, fleet: Fleet, selector: AnnouncingSelector) -> None:
+class PlacementSubscriber:
+    def __init__(self, bus: MessageBus, fleet: Fleet, selector: Selector) -> None:
+        self._manual = manual_policies(selector)
         self._fleet = fleet
         self._selector = selector
         self._pools: Mapping[str, Pool] = {}
@@ -22,8 +32,8 @@ class Hearing:
         # Both by peer.
         self._loads: dict[str, dict[Worker, tuple[int, int]]] = defaultdict(dict)
         self._charges: dict[str, dict[int, tuple[Worker, Charge]]] = defaultdict(dict)
-        mesh.on(News, self.hear)
-        mesh.at_departure.append(self._forget)
+        bus.on(RoutingUpdate, self._receive)
+        bus.at_departure.append(self._forget)
 
     @property
     def targets(self) -> Mapping[str, tuple[Worker, Pool]]:
@@ -32,12 +42,12 @@ class Hearing:
             self._targets = {target_name(w): (w, p) for p in pools.values() for w in p.workers}
         return self._targets
 
-    def hear(self, peer: str, news: News) -> None:
+    def _receive(self, peer: str, update: RoutingUpdate) -> None:
         targets, now = self.targets, self._selector.clock.time()
-        for event in news.events:
+        for event in update.events:
             self._apply(peer, event, now)
-        loads = {targets[name][0]: load for name, load in news.loads.items() if name in targets}
-        if news.has_every_load:
+        loads = {targets[name][0]: load for name, load in update.loads.items() if name in targets}
+        if update.has_every_load:
             loads = dict.fromkeys(self._loads[peer], (0, 0)) | loads
             charges = self._charges[peer]
             for number in [n for n, (_, c) in charges.items() if c.due < now - _OVERDUE_SECONDS]:
@@ -47,7 +57,7 @@ class Hearing:
         self._selector.look_again()
 
     def _apply(self, peer: str, event: Event, now: float) -> None:
-        if isinstance(event, Discharged):
+        if isinstance(event, PrefillEnded):
             if charged := self._charges[peer].pop(event.number, None):
                 backlog = charged[0].backlog
                 (backlog.prefilled if event.at_first_token else backlog.give_back)(charged[1], now)
@@ -56,14 +66,14 @@ class Hearing:
             return
         worker, pool = self._targets[event.target]
         match event:
-            case Charged(_, number, tokens):
+            case PrefillQueued(_, number, tokens):
                 charge = worker.backlog.charge(tokens, now, pool.prefill_speed)
                 self._charges[peer][number] = (worker, charge)
-            case Cached(_, blocks):
+            case PrefixCached(_, blocks):
                 self._selector.note_indexed(pool)
                 worker.cache.add(blocks)
-            case Assigned(_, digest, moves):
-                if policy := self._selector.manual.get(worker.role):
+            case KeyAssigned(_, digest, moves):
+                if policy := self._manual.get(worker.role):
                     policy.learn(digest, worker, moves, now)
 
     def _set_load(self, peer: str, worker: Worker, load: tuple[int, int]) -> None:
@@ -77,6 +87,8 @@ class Hearing:
             self._loads[peer][worker] = load
 
     def _forget(self, peer: str) -> None:
-        ends: list[Event] = [Discharged(number, False) for number in reversed(self._charges[peer])]
-        self.hear(peer, News(ends, has_every_load=True))
+        ends: list[Event] = [
+            PrefillEnded(number, False) for number in reversed(self._charges[peer])
+        ]
+        self._receive(peer, RoutingUpdate(ends, has_every_load=True))
         del self._loads[peer], self._charges[peer]

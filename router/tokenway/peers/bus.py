@@ -1,7 +1,7 @@
 """Carries messages between peers, and knows which of them are alive.
 
 A peer is a process. The links form a tree: a process is linked to its parent, and a router's top
-process to the store. Any message can be lost, so each user of the mesh also repeats itself.
+process to the store. Any message can be lost, so each user of the bus also repeats itself.
 """
 
 import asyncio
@@ -11,13 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-from msgspec import DecodeError, Raw, Struct, msgpack
+from msgspec import DecodeError, Raw, msgpack
+
+from tokenway.peers.messages import Envelope, Gone, Heartbeat, Hello, Message, Welcome
 
 logger = logging.getLogger(__name__)
 
-BEAT_SECONDS = 1.0
-# Counted in this peer's own beats, so that a stall of its own does not make the others look dead.
-BEATS_TO_EXPIRE = 5
+HEARTBEAT_SECONDS = 1.0
+# Counted in this peer's own heartbeats, so that a stall here does not make the others look dead.
+HEARTBEATS_TO_EXPIRE = 5
 
 
 class Link(Protocol):
@@ -27,40 +29,7 @@ class Link(Protocol):
     def send(self, data: bytes) -> None: ...
 
 
-class Message(Struct, omit_defaults=True):
-    """Releases meet during an upgrade: keep the names of classes and fields, and only add."""
-
-
 M = TypeVar("M", bound=Message)
-
-
-class Envelope(Struct):
-    sender: str
-    to: str  # the beginning of the receivers' names
-    kind: str
-    body: Raw
-
-
-class Hello(Message):
-    pass
-
-
-class Welcome(Message):
-    peers: dict[str, int]
-
-
-class Alive(Message):
-    pass
-
-
-class Gone(Message):
-    """Spares everyone the wait for it to expire."""
-
-    peer: str
-
-
-class Reconnected(Message):
-    seconds_away: float
 
 
 def new_router_name() -> str:
@@ -68,35 +37,35 @@ def new_router_name() -> str:
     return secrets.token_hex(8) + "/"
 
 
-class Mesh:
+class MessageBus:
     def __init__(self, router: str, process: str = "0") -> None:
         self.router = router
         self.name = f"{router}{process}/"
         self.links: list[Link] = []
-        self.peers: dict[str, int] = {}  # the beats since each was heard
-        self.at_beat: list[Callable[[], object]] = []
+        self.peers: dict[str, int] = {}  # the heartbeats since each was heard
+        self.at_heartbeat: list[Callable[[], object]] = []
         self.at_departure: list[Callable[[str], object]] = []
         self._handlers: dict[str, tuple[msgpack.Decoder[Any], Callable[[str, Any], object]]] = {}
         self._welcomers = asyncio.Queue[str](1)
-        self.on(Hello, lambda sender, _: self.tell(Welcome(self.peers), sender))
+        self.on(Hello, lambda sender, _: self.send(Welcome(self.peers), sender))
         self.on(Welcome, self._be_welcomed)
         self.on(Gone, lambda _, gone: self._forget(gone.peer))
 
     def on(self, kind: type[M], handler: Callable[[str, M], object]) -> None:
         """The handler is given the sender's name too."""
-        self._handlers[kind.__name__] = (msgpack.Decoder(kind), handler)
+        self._handlers[kind.KIND] = (msgpack.Decoder(kind), handler)
 
-    def tell(self, message: Message, to: str = "") -> None:
+    def send(self, message: Message, to: str = "") -> None:
         if links := [link for link in self.links if link.reaches(to)]:
             body = Raw(msgpack.encode(message))
-            data = msgpack.encode(Envelope(self.name, to, type(message).__name__, body))
+            data = msgpack.encode(Envelope(self.name, to, message.KIND, body))
             for link in links:
                 link.send(data)
 
-    def proclaim(self, message: Message) -> None:
-        """Tells every peer, and this one too."""
-        self.tell(message)
-        if known := self._handlers.get(type(message).__name__):
+    def broadcast(self, message: Message) -> None:
+        """Sends it to every peer, and to this one too."""
+        self.send(message)
+        if known := self._handlers.get(message.KIND):
             known[1](self.name, message)
 
     def receive(self, data: bytes, source: Link) -> None:
@@ -116,23 +85,23 @@ class Mesh:
 
     async def join(self) -> str | None:
         """Learns who is there. Gives the name of the first to answer."""
-        self.tell(Hello())
+        self.send(Hello())
         with suppress(TimeoutError):
-            async with asyncio.timeout(BEAT_SECONDS * BEATS_TO_EXPIRE):
+            async with asyncio.timeout(HEARTBEAT_SECONDS * HEARTBEATS_TO_EXPIRE):
                 return await self._welcomers.get()
         return None
 
-    async def beat(self) -> None:
+    async def send_heartbeats(self) -> None:
         while True:
-            self.tell(Alive())
+            self.send(Heartbeat())
             for peer in list(self.peers):
                 self.peers[peer] += 1
-                if self.peers[peer] > BEATS_TO_EXPIRE:
+                if self.peers[peer] > HEARTBEATS_TO_EXPIRE:
                     logger.warning("router %s has fallen silent", peer)
                     self._forget(peer)
-            for repeat in self.at_beat:
+            for repeat in self.at_heartbeat:
                 repeat()
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _be_welcomed(self, sender: str, welcome: Welcome) -> None:
         if not self._welcomers.full():

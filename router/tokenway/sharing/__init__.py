@@ -1,1 +1,0 @@
-"""What the processes of a router, and its replicas, have in common. See docs/scaling.md."""
