@@ -13,6 +13,9 @@ from tokenway_pipeline.features import Feature
 from tokenway_pipeline.health import Health
 from tokenway_pipeline.model import Model
 
+PLACEHOLDER_MODEL = "default"  # what SGLang's clients send when they do not care
+_LOOKS_UP_LORAS = frozenset({Feature.LORA_PATH, Feature.SGLANG_OR_VLLM_HTTP})
+
 
 class Role(StrEnum):
     REGULAR = "regular"
@@ -94,6 +97,7 @@ class Pool:
     relays: bool = False  # whether some worker does
     workers: list[Worker] = field(default_factory=list)
     prefill_speed: SpeedMeter = field(default_factory=SpeedMeter)
+    aliases: frozenset[str] = frozenset()  # the other names that its workers give
 
     def has_rival(self, worker: Worker) -> bool:
         """Whether selection can ever have a choice between this worker and another."""
@@ -116,7 +120,7 @@ class Pool:
         return listing + [
             worker
             for worker in self.workers
-            if worker.role not in roles and Feature.LORA_PATH in worker.profile.features
+            if worker.role not in roles and _LOOKS_UP_LORAS & worker.profile.features
         ]
 
     def can_serve(
@@ -133,10 +137,33 @@ class Pool:
         return bool(split_by_role(able)[0])
 
 
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    """What a request's `model` can mean."""
+
+    pools: Mapping[str, Pool]
+    # Each name that was ever served, to its pool's. A variant is an adapter, or a further model
+    # that a server lists: the rest of its pool cannot stand in for it.
+    served_models: Mapping[str, str]
+    served_variants: Mapping[str, str]
+    strict_names: bool  # whether the only model refuses names that are not its own
+
+
 class Fleet(Protocol):
     @property
     def pools(self) -> Mapping[str, Pool]:
         """By model name."""
+
+
+class LiveFleet(Fleet, Protocol):
+    """One whose workers can be asked."""
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    async def confirm(self, worker: Worker, since: float) -> None:
+        """Returns when the worker has said, after that time, what it serves. That can take it
+        out of its pool. Raises `WorkerError`."""
 
 
 def split_by_role(workers: Iterable[Worker]) -> tuple[list[Worker], list[Worker]]:

@@ -22,6 +22,9 @@ class Health:
         self.routable = False
         self.failures = 0  # of requests, in a row
         self.heard = 0.0  # when it last sent output
+        # Another model can have taken its port if it was in doubt after it was last described.
+        self.described = 0.0
+        self.doubted = 0.0
         self.suspected = asyncio.Event()  # asks for a probe now
 
     @property
@@ -65,7 +68,7 @@ class Health:
         if breaker and not self._ejected and now - self._last_failure > breaker.window:
             self.failures, self._pause = 0, 0.0
         self.failures += 1
-        self._last_failure = now
+        self._last_failure = self.doubted = now
         self.suspected.set()
         if breaker and (
             trial or (self.failures >= breaker.failures_to_eject and not self._ejected)

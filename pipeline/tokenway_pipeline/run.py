@@ -8,9 +8,10 @@ from typing import Any
 from tokenway_pipeline.admission import Admission
 from tokenway_pipeline.building import build
 from tokenway_pipeline.dispatch import dispatch
+from tokenway_pipeline.dispatch.confirming import is_confirmed, needs_confirming
 from tokenway_pipeline.dispatch.retrying import Attempts, Retries
 from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.fleet import Fleet
+from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.observing import Observer, Stopwatch
 from tokenway_pipeline.ports import Client
 from tokenway_pipeline.preparation import prepare
@@ -25,7 +26,7 @@ from tokenway_pipeline.traffic import AbortedError, Ticket, Traffic
 
 @dataclass(frozen=True, slots=True)
 class Pipeline:
-    fleet: Fleet
+    fleet: LiveFleet
     selector: Selector
     traffic: Traffic
     admission: Admission
@@ -39,7 +40,7 @@ class Pipeline:
             admitted = await self._admit(ticket, observer)
             try:
                 watch = Stopwatch(observer)
-                prepared = await prepare(request, self.fleet)
+                prepared = await prepare(request, self.fleet.catalog)
                 watch.lap("preparation")
                 ticket.name(prepared.id, prepared.part_ids())
                 with Reply(prepared, request, client, observer, self.strict_outputs) as reply:
@@ -60,13 +61,18 @@ class Pipeline:
                 with placement:
                     reply.placed(placement)
                     watch.lap_selection(placement)
-                    trace = watch.trace or reply.trace
-                    call = build(placement, reply.is_stream, self.time_limits, trace)
-                    watch.lap("building")
-                    sink = sink or process(placement.job, reply)
                     try:
+                        if needs_confirming(placement, attempts) and not await self._confirm(
+                            placement, attempts, ticket
+                        ):
+                            continue
+                        trace = watch.trace or reply.trace
+                        call = build(placement, reply.is_stream, self.time_limits, trace)
+                        watch.lap("building")
+                        sink = sink or process(placement.job, reply)
                         await dispatch(call, sink, ticket, self.time_limits)
                     except WorkerError as error:
+                        sink = sink or process(placement.job, reply)
                         watch.lap_dispatch(sink.seconds, error)
                         sink = attempts.recover(error, sink)
                     else:
@@ -100,6 +106,16 @@ class Pipeline:
             return await ticket.unless_aborted(wait_and_select(), attempts.job.id)
         except AbortedError:
             return None
+
+    async def _confirm(self, placement: Placement, attempts: Attempts, ticket: Ticket) -> bool:
+        """False when selection must begin again."""
+        if ticket.is_aborted(attempts.job.id):
+            return False
+        asking = is_confirmed(placement, attempts, self.fleet, self.time_limits.first_token)
+        try:
+            return await ticket.unless_aborted(asking, attempts.job.id) and not self.traffic.paused
+        except AbortedError:
+            return False
 
 
 async def _side_by_side(

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.fleet import Catalog
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, validate
-from tokenway_pipeline.preparation.pools import find_pool
+from tokenway_pipeline.preparation.pools import find_pool, warn_of_stand_in
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.preparation.prompts import (
     check_ids,
@@ -34,15 +34,16 @@ class Answer:
     warnings: list[str]
 
 
-def answer_locally(route: Route, body: bytes, pools: Mapping[str, Pool]) -> Answer | None:
+def answer_locally(route: Route, body: bytes, catalog: Catalog) -> Answer | None:
     """None where only an HTTP worker can answer."""
     fields = parse_object(as_utf8(body))
-    pool, audit = find_pool(pools, fields.get("model")), Audit()
+    pool, audit = find_pool(catalog, fields.get("model")), Audit()
     if pool.model is None:
         return None
     reply = LOCAL_ROUTES[route](fields, pool.model, audit)
     if not audit.needs:
-        return Answer(reply, audit.warning_texts())
+        stand_in = warn_of_stand_in(catalog, fields.get("model"), pool)
+        return Answer(reply, [*filter(None, [stand_in]), *audit.warning_texts()])
     if pool.relays:
         return None
     field, feature = next(iter(audit.needs.items()))

@@ -11,6 +11,7 @@ from tests.support.simulators import simulator, until
 from tokenway.api.listening import listen
 
 WARNING = "X-Tokenway-Warning"
+ROUTES = (CHAT, COMPLETIONS, "/v1/responses")
 VLLM_METRICS = """vllm:num_requests_running{engine="0",model_name="base"} 2.0
 vllm:num_requests_running{engine="1",model_name="base"} 3.0
 vllm:num_requests_waiting{engine="0",model_name="base"} 1.0
@@ -29,7 +30,7 @@ class PlainWorker:
         self.running = 0
         self.hangs = False
         self.app = web.Application()
-        self.app.add_routes([web.post(path, self.generate) for path in (CHAT, COMPLETIONS)])
+        self.app.add_routes([web.post(path, self.generate) for path in ROUTES])
         pages = {"/v1/models": lambda: json.dumps({"data": self.cards})}
         if metrics:
             pages |= {"/metrics": lambda: metrics, "/health": str}
@@ -97,7 +98,7 @@ async def test_a_body_goes_as_it_came(start_plain, server):
 
 
 async def test_the_worker_gets_a_model_name_of_its_own(start_plain):
-    cluster = await start_plain(health_check_interval_secs=0.05)
+    cluster = await start_plain("llamacpp", health_check_interval_secs=0.05)
     for given in ({}, {"model": "gpt-4o", "rid": "mine"}):
         await cluster.whole(CHAT, {"messages": HELLO, **given})
         assert json.loads(cluster.worker.bodies[-1]) == {"messages": HELLO, "model": "base"}
@@ -105,6 +106,39 @@ async def test_the_worker_gets_a_model_name_of_its_own(start_plain):
     await until(lambda: cluster.router.registry.members[0].worker.profile.loras)
     for given, sent in [("second", "second"), ("tuned", "tuned"), ("base:tuned", "tuned")]:
         assert (await cluster.whole(CHAT, {"messages": HELLO, "model": given}))["model"] == sent
+
+
+@pytest.mark.parametrize("owner", ["vllm", "vllm-frontend-rs"])
+async def test_vllm_judges_a_name_that_it_does_not_list(start_plain, owner):
+    cluster = await start_plain(owner, health_check_interval_secs=3600)
+    worker, registry = cluster.worker, cluster.router.registry
+
+    async def served_by(model, path=CHAT):
+        answer = await cluster.post(path, {"messages": HELLO, "model": model, "min_tokens": 1})
+        assert WARNING not in answer.headers
+        return answer.json["model"] if answer.status == 200 else answer.status
+
+    assert [await served_by(name) for name in (None, "default", "sql")] == ["base", "base", 404]
+    assert await served_by("sql", "/v1/responses") == 404
+    for name in "sql", "org:second":
+        worker.cards.append({"id": name, "parent": "base"})
+        assert await served_by(name) == await served_by(name, "/v1/responses") == name
+        await registry.describe(registry.members[0])
+    del worker.cards[1:]  # as after a restart
+    await registry.describe(registry.members[0], anew=True)
+    assert await served_by("sql") == 404
+    assert json.loads(worker.bodies[-1])["model"] == "sql"
+
+
+async def test_a_further_model_is_served_only_by_those_that_list_it(start_plain, join):
+    cluster = await start_plain("other", None, policy="round_robin")
+    both, registry = await join(cluster, plain_worker("other", None)), cluster.router.registry
+    both.cards.insert(0, {"id": "second"})
+    await registry.describe(registry.members[1])
+    for given, sent in [("second", "second")] * 2 + [("base", "base"), (None, "base")] * 2:
+        assert (await cluster.whole(CHAT, {"messages": HELLO, "model": given}))["model"] == sent
+    await cluster.whole("/remove_worker", {"url": both.url})
+    assert (await cluster.post(CHAT, {"messages": HELLO, "model": "second"})).status == 503
 
 
 @pytest.mark.parametrize(

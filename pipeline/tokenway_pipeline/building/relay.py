@@ -57,7 +57,8 @@ def _plain_body(relay: Relay, worker: Worker) -> bytes:
     if not relay.loras and model in names and "rid" not in relay.fields:
         return relay.body
     fields = {name: value for name, value in relay.fields.items() if name != "rid"}
-    model = relay.loras[0] if relay.loras else model if model in names else names[0]
+    own = next((name for name in (model, relay.pool.name) if name in names), names[0])
+    model = relay.loras[0] if relay.loras else own
     return msgspec.json.encode({**fields, "model": model})
 
 

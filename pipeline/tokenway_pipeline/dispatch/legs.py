@@ -10,6 +10,7 @@ from tokenway_pipeline.engine import Backend, EngineCall, EngineRequest, Finish,
 from tokenway_pipeline.engine_http import RelayBackend, RelayRequest
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.processing.relay.opening import OpeningError
 from tokenway_pipeline.processing.relay.sink import RelaySink
 from tokenway_pipeline.processing.sample_sink import SampleSink
 
@@ -50,6 +51,12 @@ class RunningLeg:
             self._health.failed(trial=self._is_trial)
         else:  # It answered, so it is well.
             self._pass_trial()
+
+    def _give_up(self, error: WorkerError) -> None:
+        """The call is still running, and what it sends is of no use."""
+        if self in self._attempt.open:
+            self.call.cancel()
+            self._attempt.failed(self, error)
 
     def _note_output(self, ids: Sequence[int] = ()) -> float:
         now = self._attempt.heard = self._health.heard = perf_counter()
@@ -98,6 +105,9 @@ class _SampleLeg(RunningLeg):
             return
         try:
             sink.tokens(ids, logprobs)
+        except WorkerError as error:
+            self._give_up(error)
+            return
         except Exception as error:  # Ours to report, not the transport's.
             attempt.crashed(error)
             return
@@ -139,14 +149,17 @@ class _RelayLeg(RunningLeg):
         self._sink.head(self.role, status, headers, is_stream)
 
     def on_data(self, data: bytes) -> None:
-        began = self._note_output()
-        if self.role is not Role.PREFILL:
-            self._attempt.has_output = True
+        began = perf_counter()
         try:
             self._sink.data(self.role, data)
+        except OpeningError as error:
+            self._give_up(error)
+            return
         except Exception as error:
             self._attempt.crashed(error)
-        self._sink.seconds += perf_counter() - began
+        if self.role is not Role.PREFILL:
+            self._attempt.has_output = True
+        self._sink.seconds += self._note_output() - began
 
     def on_end(self) -> None:
         try:

@@ -41,11 +41,21 @@ class Retries:
 class Attempts:
     """One job's tries. `job` is what the next one has to do."""
 
-    __slots__ = ("_began", "_charged", "_count", "_original", "_retries", "failed", "job")
+    __slots__ = (
+        "_began",
+        "_charged",
+        "_count",
+        "_original",
+        "_retries",
+        "failed",
+        "failed_at",
+        "job",
+    )
 
     def __init__(self, job: Job, retries: Retries) -> None:
         self.job = self._original = job
         self.failed: dict[Worker, int] = {}
+        self.failed_at = 0.0
         self._retries = retries
         self._count = 0
         self._charged = False
@@ -69,6 +79,7 @@ class Attempts:
 
     def recover(self, error: WorkerError, sink: Sink) -> Sink | None:
         """The sink to go on with, or None to start afresh. Raises the error if neither is right."""
+        self.failed_at = perf_counter()
         for worker in self.job.pool.workers:
             if worker.url in error.worker_urls:  # With all its ranks.
                 self.failed[worker] = self.failed.get(worker, 0) + 1

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Pool
 
 # One adapter for all prompts, or one for each. None is the base model; so is the empty tuple.
 Loras = tuple[str | None, ...]
 
-_PLACEHOLDER_MODEL = "default"  # what SGLang's clients send when they do not care
 _MOST_NAMES_SHOWN = 20
 
 
@@ -47,12 +46,12 @@ def lora_in_model(model: object, pool: Pool, *, guesses: bool) -> str | None:
     listed = [loras for worker in pool.workers if (loras := worker.profile.loras) is not None]
     if any(model in loras for loras in listed):
         return model
-    for base in (pool.name, _PLACEHOLDER_MODEL):
+    for base in (pool.name, PLACEHOLDER_MODEL):
         if model.startswith(base + ":"):
             return model[len(base) + 1 :].strip() or None
-    if guesses and listed and model != _PLACEHOLDER_MODEL:
-        if any(model in worker.profile.model_names for worker in pool.workers):
-            return None
+    if guesses and listed and model != PLACEHOLDER_MODEL and model not in pool.aliases:
+        if all(worker.profile.model_names for worker in pool.workers):
+            return model  # Only SGLang reads a colon.
         return model.split(":", 1)[-1].strip() or None
     return None
 

@@ -82,7 +82,9 @@ def _read_loras(fields: Fields, route: Route, pool: Pool) -> Loras:
     model = fields["model"]
     if route.generates or route in (Route.EMBEDDINGS, Route.ENCODE):
         return read_loras(model, fields["lora_path"], pool, relays=True)
-    if route in _TOKEN_ROUTES or not lora_in_model(model, pool, guesses=False):
+    # vLLM reads an adapter's name on every route.
+    guesses = any(w.profile.model_names and w.profile.loras is not None for w in pool.workers)
+    if route in _TOKEN_ROUTES or not lora_in_model(model, pool, guesses=guesses):
         return ()
     if route is not Route.MESSAGES and pool.can_serve([Feature.LORA_PATH], relays=True):
         cause = f"SGLang takes no LoRA adapter on {route.value}"

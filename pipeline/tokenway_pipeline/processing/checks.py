@@ -24,5 +24,13 @@ def check_tokens(sample: Sample, ids: list[int], logprobs: Logprobs | None) -> F
     return None
 
 
+def stray_id(logprobs: Logprobs, vocab_size: int) -> int | None:
+    """One of the likeliest tokens that is outside the vocabulary."""
+    for _, ids in logprobs.top:
+        if ids and (largest := max(ids)) >= vocab_size:
+            return largest
+    return None
+
+
 def _miscount(output: str, entries: int, tokens: int) -> Fault:
     return output, f"{entries} entries came with {tokens} tokens"

@@ -8,7 +8,7 @@ from tokenway_pipeline.engine import EngineCall, EngineRequest, Finish, Logprobs
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.preparation.prepared import Sample
-from tokenway_pipeline.processing.checks import check_tokens
+from tokenway_pipeline.processing.checks import check_tokens, stray_id
 from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.rows import settle_rows
 from tokenway_pipeline.processing.sink import Sink
@@ -28,6 +28,7 @@ class SampleSink(Sink):
         "_sample",
         "_sampling",
         "_streams",
+        "_vocab_size",
         "stop",
     )
 
@@ -37,6 +38,7 @@ class SampleSink(Sink):
         self._sampling = sample.sampling  # with the defaults of the worker that began the output
         self._choice = reply.new_choice(sample)
         self._streams = reply.is_stream
+        self._vocab_size = max(sample.model.vocab_size, sample.model.tokenizer.size)
         self._decoder = StopDecoder(sample)
         self._checks = sample.logprobs is not None or sample.extras is not None
         self._ids = array("I")  # all that arrived, from every attempt
@@ -73,6 +75,12 @@ class SampleSink(Sink):
         self._choice.weight_version = weight_version
 
     def tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
+        vocab_size = self._vocab_size
+        for token_id in ids:  # Quicker than `min` and `max`, for one id and for many.
+            if token_id >= vocab_size or token_id < 0:
+                self._refuse("output_ids", token_id)
+        if self._checks and logprobs and (stray := stray_id(logprobs, vocab_size)) is not None:
+            self._refuse("output_top_logprobs", stray)
         if ids and not self._ids:
             self._first_output = self.reply.note_first_token(), len(ids)
         self._ids.fromlist(ids)
@@ -152,6 +160,12 @@ class SampleSink(Sink):
         choice.close(finish)
         if self._streams:
             self.reply.end_choice(choice.events())
+
+    def _refuse(self, output: str, token_id: int) -> None:
+        """Nothing of this message is kept, so another worker can go on from the last one."""
+        cause = f"the worker sent id {token_id}, outside the vocabulary of {self._vocab_size}"
+        self.reply.mismatch(self._sample.id, output, cause)
+        raise WorkerError(502, cause)
 
     def _generated(self) -> int:
         return self._choice.completion_tokens

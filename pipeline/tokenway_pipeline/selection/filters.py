@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tokenway_pipeline.fleet import Worker, split_by_role
+from tokenway_pipeline.preparation.fields import Fields
 from tokenway_pipeline.preparation.prepared import Job, Relay, Route
 
 
@@ -27,6 +28,10 @@ def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
             kept = [w for w in workers if w.relays and (w.profile.embeds or not embeds)]
         if job.loras:
             kept = _with_loras(job, set(filter(None, job.loras)), kept)
+        elif job.pool.aliases:  # Servers of several models need not list the same ones.
+            name = Fields(job.fields)["model"]
+            if name != job.pool.name:
+                kept = [worker for worker in kept if name in worker.profile.model_names] or kept
         return _with_features(job, kept)
     length, embeds = len(job.prompt_ids), job.embeds
     kept = [

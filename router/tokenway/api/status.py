@@ -45,14 +45,14 @@ class StatusRoutes:
 
     async def model(self, request: web.Request) -> web.Response:
         name = request.match_info["name"].rstrip("/")
-        pool = find_pool(self._registry.pools, name)
+        pool = find_pool(self._registry.catalog, name)
         lora = lora_in_model(name, pool, guesses=True)
         if lora is not None and lora not in pool.lora_names():
             raise UnknownLoraError("model", lora, pool)
         return json_response(self._card(pool, lora))
 
     async def model_info(self, request: web.Request) -> web.Response:
-        pool = find_pool(self._registry.pools, request.query.get("model"))
+        pool = find_pool(self._registry.catalog, request.query.get("model"))
         members = [member for member in self._registry.members if member.pool_name == pool.name]
         description = max(members, key=lambda member: member.worker.healthy).description
         assert description is not None

@@ -13,6 +13,9 @@ class ModelFlags:
     tokenizer_path: str | None = option(
         None, MODEL, "folder or hub name; else --model-path, else what the worker reports"
     )
+    strict_model_names: bool = option(
+        False, MODEL, "answer an unknown model name with a 404, even where one model is served"
+    )
     chat_template: str | None = option(
         None, MODEL, "a template to use in place of the model's", metavar="FILE"
     )

@@ -1,5 +1,6 @@
 """A registered worker."""
 
+import asyncio
 import uuid
 from dataclasses import dataclass, field, replace
 
@@ -26,6 +27,7 @@ class Member:
     description: Description | None = None
     files: ModelFiles | None = None
     pool_name: str | None = None
+    confirming: asyncio.Task[None] | None = None  # a description that requests wait for
     unreachable: bool = False  # whether its last probe found nobody that it could ever use
     problem: str | None = "not reached yet"  # why the probes do not let it in
 

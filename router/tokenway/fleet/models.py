@@ -43,5 +43,8 @@ def settle_sampling_defaults(worker: Description, files: ModelFiles) -> Sampling
 def _vocab_size(reported: int | None, files: ModelFiles) -> int:
     if reported is not None and reported != _PLACEHOLDER_VOCAB_SIZE:
         return reported
-    configured = files.config.get("vocab_size")
+    text = files.config.get("text_config")  # where a multimodal model has it
+    configured = files.config.get("vocab_size") or (
+        text.get("vocab_size") if isinstance(text, dict) else None
+    )
     return configured if isinstance(configured, int) else files.tokenizer.size

@@ -111,6 +111,8 @@ class Monitor:
             self._unbroken, member.unreachable = True, False
             return None
         self._unbroken = False
+        if not self._was_slow:
+            self._health.doubted = perf_counter()
         return problem
 
     def _note(self, problem: str, level: int) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from time import perf_counter
 from typing import Self
 
 from tokenway.backends.adapter import Description
@@ -13,22 +14,24 @@ from tokenway.fleet.member import Member
 from tokenway.fleet.model_files import ModelFileCache
 from tokenway.fleet.models import settle_model
 from tokenway.fleet.monitor import Monitor
+from tokenway.fleet.names import NameHistory
 from tokenway.options import ConfigError
-from tokenway_pipeline.fleet import Pool, Role, Worker, can_serve
+from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Role, Worker, can_serve
 from tokenway_pipeline.health import Health
 
 logger = logging.getLogger(__name__)
 
 
 class Registry:
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: RouterConfig, history: NameHistory | None = None) -> None:
         self._config = config
+        self._history = history or NameHistory()
         self._files = ModelFileCache(config)
         self._members: dict[Address, Member] = {}
         self._tasks: dict[Member, asyncio.Task[None]] = {}  # a monitor, or a removed one's drain
         self._known_pools: dict[str, Pool] = {}  # Running requests hold on to an emptied one.
-        # Replaced, never changed in place: long prompts are prepared on another thread.
-        self.pools: Mapping[str, Pool] = {}
+        self._publish()
 
     async def __aenter__(self) -> Self:
         config = self._config
@@ -48,10 +51,15 @@ class Registry:
 
     async def __aexit__(self, *_: object) -> None:
         tasks = dict(self._tasks)
-        for task in tasks.values():
+        running = [*tasks.values(), *(member.confirming for member in tasks if member.confirming)]
+        for task in running:
             task.cancel()
-        await asyncio.gather(*tasks.values(), return_exceptions=True)
+        await asyncio.gather(*running, return_exceptions=True)
         await asyncio.gather(*(member.connection.close() for member in tasks))
+
+    @property
+    def pools(self) -> Mapping[str, Pool]:
+        return self.catalog.pools
 
     @property
     def members(self) -> list[Member]:
@@ -100,10 +108,17 @@ class Registry:
             self._regroup(member.pool_name)
 
     async def describe(self, member: Member, *, anew: bool = False) -> None:
-        """Read its description again. Unless `anew`, it is taken to be the same process."""
-        known, worker = member.description, member.worker
+        """Read its description again. Unless `anew`, it is taken to be the same process for
+        as long as it names the same model."""
+        known, worker, began = member.description, member.worker, perf_counter()
         description = await member.adapter.describe(None if anew else known)
+        if not anew and (member.pool_name is None or _identity(description) != _identity(known)):
+            anew, description = True, await member.adapter.describe(None)
         if anew and not worker.relays:
+            if member.pool_name not in (None, self._pool_name(member, description)):
+                # At once, since the other model's files can be slow to come, or never come.
+                left, member.pool_name = member.pool_name, None
+                self._regroup(left)
             member.files = await self._files.get(description.tokenizer_path, member.adapter)
         member.adopt(description, dp_aware=self._config.dp_aware)
         if member.role_mismatch and description != known:
@@ -111,16 +126,36 @@ class Registry:
         member.size_caches(self._config.max_tree_size)
         if anew:  # It may have restarted.
             member.forget_prefixes()
-        # A weight update from disk renames an HTTP worker's model, and must not split its pool.
         earlier_pool = member.pool_name
-        if anew and not (worker.relays and worker.health.answers_probes):
+        if anew:
             member.pool_name = self._pool_name(member, description)
+            self._history.note_worker(member.address, description, member.pool_name)
         if anew or description != known:
             for name in {earlier_pool, member.pool_name}:
                 self._regroup(name)
+        worker.health.described = max(worker.health.described, began)
+
+    async def confirm(self, worker: Worker, since: float) -> None:
+        """All the requests that wait for a worker share one call to it."""
+        while worker.health.described < since:
+            member = self.find(worker.url)
+            if member is None or member.worker.health is not worker.health:
+                return  # It was removed meanwhile.
+            if member.confirming is None or member.confirming.done():
+                member.confirming = asyncio.create_task(self.describe(member))
+                # Those who waited for it may all have left when it fails.
+                member.confirming.add_done_callback(lambda t: t.cancelled() or t.exception())
+            try:
+                await asyncio.shield(member.confirming)
+            except WorkerError:
+                raise
+            except Exception as error:  # The next probe reports it in full.
+                raise WorkerError(502, "the worker's description cannot be used") from error
 
     def _pool_name(self, joining: Member, description: Description) -> str:
         """A worker that gives no name of its own joins those with its files, or the only pool."""
+        if kept := self._history.pool_kept_by(joining.address, description):
+            return kept
         name, path = description.model_name, description.model_path
         for member in self.members:
             if (other := member.description) and member.pool_name and member is not joining:
@@ -129,7 +164,7 @@ class Registry:
                     return member.pool_name
         if not name and len(self.pools) == 1:
             return next(iter(self.pools))
-        return name or "default"
+        return name or PLACEHOLDER_MODEL
 
     def _regroup(self, name: str | None) -> None:
         if name is None:
@@ -140,10 +175,28 @@ class Registry:
         pool.model = settle_model(name, described) if described else None
         pool.relays = any(member.worker.relays for member in members)
         pool.workers = [target for member in members for target in member.targets]
-        self.pools = {name: pool for name, pool in self._known_pools.items() if pool.workers}
+        descriptions = [member.description for member in members if member.description]
+        names = {n for d in descriptions for n in (d.model_name, *d.profile.model_names)}
+        pool.aliases = frozenset(names - {name, ""})
+        self._history.note_pool(pool)
+        self._publish()
+
+    def _publish(self) -> None:
+        """The pools are replaced, never changed in place: another thread prepares long prompts."""
+        pools = {name: pool for name, pool in self._known_pools.items() if pool.workers}
+        history, strict = self._history, self._config.strict_model_names
+        self.catalog = Catalog(pools, history.models, history.variants, strict)
 
     async def _close_when_idle(self, member: Member) -> None:
         while member.own_load:
             await asyncio.sleep(0.2)
         await member.connection.close()
         del self._tasks[member]
+
+
+def _identity(description: Description | None) -> object:
+    return description and (
+        description.model_name,
+        description.model_path,
+        description.tokenizer_path,
+    )

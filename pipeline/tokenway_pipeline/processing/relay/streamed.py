@@ -8,17 +8,30 @@ from tokenway_pipeline.preparation.prepared import Relay, Route
 from tokenway_pipeline.processing.relay.checks import token_counts
 from tokenway_pipeline.processing.relay.editor import Editor
 from tokenway_pipeline.processing.relay.events import EventCutter, ends_a_stream, is_done
+from tokenway_pipeline.processing.relay.opening import has_opened
 from tokenway_pipeline.processing.reply import Reply
 
 
 class StreamedBody:
-    __slots__ = ("_editor", "_events", "_head", "_relay", "_reply", "cutter", "held", "latest")
+    __slots__ = (
+        "_editor",
+        "_events",
+        "_head",
+        "_preamble",
+        "_relay",
+        "_reply",
+        "cutter",
+        "held",
+        "latest",
+    )
 
     def __init__(
         self, relay: Relay, reply: Reply, editor: Editor, head: tuple[int, Mapping[str, str]]
     ) -> None:
         self._relay, self._reply, self._editor, self._head = relay, reply, editor, head
         self.cutter = EventCutter()
+        # Held until output follows, so that another worker can still take over. Then None.
+        self._preamble: bytes | None = b""
         self.held: list[bytes] = []  # to be taken again when prefill has finished
         self.latest = (b"", b"")  # the last two writes, where the token counts are
         # Those that hold no token: a chat choice's first and last.
@@ -27,8 +40,14 @@ class StreamedBody:
     def take(self, events: bytes, owes_prefill: bool) -> bytes:
         """Gives what the client may see now."""
         reply, editor = self._reply, self._editor
-        if not self.latest[1]:  # After a comment of the router's, the mark would hide a field.
+        if self._preamble is not None:
+            # After a comment of the router's, the mark would hide a field.
             events = events.removeprefix(BOM_UTF8)
+            if b"data:" in events:
+                if not has_opened(self._relay.route, events):
+                    self._preamble += events
+                    return b""
+                events, self._preamble = self._preamble + events, None
             reply.client.set_head(*self._head)
         if events.find(b"data:") < 0:  # Only comments, so another worker can still take over.
             reply.client.stream(events)
@@ -50,6 +69,8 @@ class StreamedBody:
     def flush(self) -> bytes:
         """What follows the last whole event. Raises if the worker broke off."""
         rest = self.cutter.flush()
+        if self._preamble and b"data:" not in rest:
+            raise WorkerError(502, "the worker's stream ended unfinished")
         if self._relay.route.generates:
             if b"data:" in rest:
                 if not is_done(rest):

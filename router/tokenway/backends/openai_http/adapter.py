@@ -14,6 +14,7 @@ from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile, Role
 
 _FEATURES = frozenset({Feature.ENGINE_HTTP, Feature.SINGLE_HTTP})
+_VLLM_OWNERS = ("vllm", "vllm-frontend-rs")
 _NO_SUCH_ROUTE = (404, 405, 501)
 _GAUGES = {
     "num_running_reqs": "vllm:num_requests_running|llamacpp:requests_processing",
@@ -30,7 +31,7 @@ class OpenAIHttpAdapter:
         cards = _base_models(await self._channel.first_answer("/v1/models"))
         if not cards or (owner := cards[0].get("owned_by")) == "sglang":
             return False
-        if owner in ("vllm", "llamacpp"):
+        if owner in (*_VLLM_OWNERS, "llamacpp"):
             return True
         # Another router in front of SGLang has its routes too.
         return "model_path" not in await self._channel.first_answer(
@@ -53,7 +54,7 @@ class OpenAIHttpAdapter:
         card = cards[0]
         path, meta = str(card.get("root") or card["id"]), card.get("meta")
         context = card.get("max_model_len") or (isinstance(meta, dict) and meta.get("n_ctx"))
-        is_vllm = card.get("owned_by") == "vllm"
+        is_vllm = card.get("owned_by") in _VLLM_OWNERS
         return Description(
             model_name=card["id"],
             model_path=path,
@@ -67,7 +68,8 @@ class OpenAIHttpAdapter:
                 if is_vllm
                 else _FEATURES,
                 context_length=positive(context),
-                loras=listed_loras(listing) or None,
+                # vLLM does not say whether LoRA is on, and can find an adapter on demand.
+                loras=listed_loras(listing) or ({} if is_vllm else None),
                 model_names=tuple(card["id"] for card in cards),
             ),
         )
