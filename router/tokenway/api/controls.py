@@ -31,7 +31,7 @@ class PauseBody(Body):
 class ControlRoutes:
     def __init__(self, registry: Registry, pipeline: Pipeline, peers: Peers) -> None:
         self._registry = registry
-        self._steering = TrafficControl(registry, pipeline, peers)
+        self._control = TrafficControl(registry, pipeline, peers)
 
     async def abort(self, request: web.Request) -> web.Response:
         body, headers = await read_body(request, AbortBody)
@@ -41,23 +41,23 @@ class ControlRoutes:
         """For both doors. Gives the number of requests."""
         if not body.abort_all and not body.rid:
             raise FieldError("rid", "give the request's id, or abort_all")
-        steering = self._steering
-        return sum(await (steering.abort_all() if body.abort_all else steering.abort(body.rid)))
+        control = self._control
+        return sum(await (control.abort_all() if body.abort_all else control.abort(body.rid)))
 
     async def pause(self, request: web.Request) -> web.Response:
         body, headers = await read_body(request, PauseBody)
-        await self._steering.pause(body.mode)
+        await self._control.pause(body.mode)
         return json_response({"status": "paused"}, headers=headers)
 
     async def resume(self, _: web.Request) -> web.Response:
-        failures = await self._steering.resume()
+        failures = await self._control.resume()
         members = self._registry.members
         versions = {member.worker.url: member.worker.profile.weight_version for member in members}
         return json_response({"status": "running", "weight_versions": versions, "failed": failures})
 
     async def flush_cache(self, _: web.Request) -> web.Response:
         flushed, failures = await ask_all(self._registry.members, lambda m: m.adapter.flush_cache())
-        await self._steering.forget_prefixes()
+        await self._control.forget_prefixes()
         body = {
             "status": "failed" if failures else "success",
             "workers_flushed": len(flushed),

@@ -20,18 +20,18 @@ class Handlers:
         self,
         config: RouterConfig,
         pipeline: Pipeline,
-        roster: RegistrySync,
+        sync: RegistrySync,
         registry: Registry,
         metrics: Metrics,
         exchanges: OpenExchanges,
         tracing: Tracing | None,
     ) -> None:
         self.fleet = registry
-        self.peers = roster.peers
+        self.peers = sync.peers
         self.inference = {
             r: InferenceRoute(r, pipeline, metrics, exchanges, tracing) for r in Route
         }
-        self.controls = ControlRoutes(registry, pipeline, roster.peers)
-        self.status = StatusRoutes(registry, exchanges, roster.peers)
-        self.workers = WorkerRoutes(registry, roster, config.worker_startup_timeout_secs)
+        self.controls = ControlRoutes(registry, pipeline, sync.peers)
+        self.status = StatusRoutes(registry, exchanges, sync.peers)
+        self.workers = WorkerRoutes(registry, sync, config.worker_startup_timeout_secs)
         self.page = StatusPage(config, registry, metrics)

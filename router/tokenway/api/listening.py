@@ -3,15 +3,15 @@
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tokenway.api.unsent import until_sent
+from tokenway.aiohttp_internals import bypass_routing, open_transports
+from tokenway.api.wire import until_sent
 from tokenway.options import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -27,8 +27,7 @@ class Listener:
     runner: web.AppRunner
 
     async def until_flushed(self) -> None:
-        if server := self.runner.server:
-            await until_sent(lambda: (connection.transport for connection in server.connections))
+        await until_sent(lambda: open_transports(self.runner))
 
 
 @asynccontextmanager
@@ -45,7 +44,7 @@ async def listen(
     # A client that hangs up cancels its handler, which stops its work on the workers.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
-    _take_shortcuts(runner.server, app.get(SHORTCUTS, {}))
+    bypass_routing(runner, app.get(SHORTCUTS, {}))
     try:
         try:
             for bound in sockets:
@@ -70,13 +69,3 @@ def log_ports(url: str, grpc_port: int | None) -> None:
     if grpc_port is not None:
         logger.info("serving gRPC on port %d", grpc_port)
     logger.info("listening on %s", url)
-
-
-def _take_shortcuts(server: Any, shortcuts: dict[str, Handler]) -> None:
-    by_routing: Handler = server.request_handler
-
-    def handle(request: web.Request) -> Awaitable[web.StreamResponse]:
-        is_plain = request.method == "POST" and "Expect" not in request.headers
-        return (shortcuts.get(request.raw_path, by_routing) if is_plain else by_routing)(request)
-
-    server.request_handler = handle

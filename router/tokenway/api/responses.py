@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from tokenway.aiohttp_internals import abandon_body
 from tokenway.api.warnings import warning_headers
 from tokenway.observability.request_ids import REQUEST_ID_HEADER, request_id
 from tokenway_pipeline.errors import RelayedError, TokenwayError
@@ -74,7 +75,7 @@ def as_client_error(error: Exception, request: web.Request) -> TokenwayError:
         case web.HTTPException():
             return TokenwayError(error.status, f"{request.method} {request.path}: {error.reason}")
         case web.RequestPayloadError():
-            request.content.feed_eof()  # Or aiohttp reads on, and logs the failure as a crash.
+            abandon_body(request)
             cause = getattr(error.__cause__, "message", error)
             message = f"the request body cannot be read: {cause}"
             return TokenwayError(400, message, code="unreadable_body")

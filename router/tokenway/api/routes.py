@@ -6,11 +6,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tokenway.api.handlers import Handlers
-from tokenway.api.http_client import HttpClient
+from tokenway.api.http_exchange import HttpExchange
 from tokenway.api.outages import warning_if_cut_off
 from tokenway.api.responses import json_response
 from tokenway.api.tokens import local_first
-from tokenway.api.wire import Outbox
+from tokenway.api.wire import WriteBatch
 from tokenway.config import RouterConfig
 from tokenway_pipeline.preparation.prepared import Route
 
@@ -78,9 +78,9 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
 
 
 def _inference(route: Route, handlers: Handlers) -> Handler:
-    inference, outbox = handlers.inference[route], Outbox()
+    inference, batch = handlers.inference[route], WriteBatch()
 
     async def handle(request: web.Request) -> web.StreamResponse:
-        return await inference.answer(HttpClient(request, outbox))
+        return await inference.answer(HttpExchange(request, batch))
 
     return local_first(route, handlers.fleet, handle)

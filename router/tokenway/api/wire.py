@@ -1,21 +1,25 @@
 """Writes a reply straight to its socket. aiohttp's writer would cost a task wake-up a token."""
 
 import asyncio
+import fcntl
+import termios
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from email.utils import formatdate
 from functools import lru_cache
 
 from aiohttp import HttpVersion11, web
 
-from tokenway.api.unsent import until_sent
+from tokenway.aiohttp_internals import AlreadySent, until_drained, write_state
 
 # Events are held only until the loop has dealt with what it read, and never more than this.
 _MOST_UNSENT_BYTES = 1 << 16
+_POLL_SECONDS = 0.02
+_NO_BYTES = bytes(4)
 
 
-class Outbox:
+class WriteBatch:
     """The streams that got events in this turn of the loop.
 
     Each gets one write for all of them. Back to back, the writes also wake their readers less.
@@ -42,22 +46,22 @@ class Wire:
     """The body of one streamed reply."""
 
     __slots__ = (
+        "_batch",
         "_chunked",
         "_drain",
         "_head",
-        "_outbox",
-        "_protocol",
         "_request",
         "_transport",
         "_unsent",
         "_waiting",
+        "_write_state",
     )
 
-    def __init__(self, request: web.Request, headers: Mapping[str, str], outbox: Outbox) -> None:
+    def __init__(self, request: web.Request, headers: Mapping[str, str], batch: WriteBatch) -> None:
         self._request = request
         self._transport = request.transport
-        self._protocol = request.protocol
-        self._outbox = outbox
+        self._write_state = write_state(request)
+        self._batch = batch
         self._chunked = request.version >= HttpVersion11
         framing = {"Transfer-Encoding": "chunked"} if self._chunked else {}
         self._head = _head({**headers, **framing}, _stays_open(request))
@@ -68,11 +72,11 @@ class Wire:
     def write(self, events: bytes) -> bool:
         """False means that the client is not keeping up."""
         if not self._unsent:
-            self._outbox.add(self)
+            self._batch.add(self)
         self._unsent += events
         if len(self._unsent) > _MOST_UNSENT_BYTES:
             self.flush()
-        return not self._protocol.writing_paused
+        return not self._write_state.writing_paused
 
     def flush(self, ending: bytes = b"") -> None:
         events, transport = self._unsent, self._transport
@@ -98,7 +102,7 @@ class Wire:
 
     async def _call_when_drained(self) -> None:
         with suppress(ConnectionError):
-            await self._request.writer.drain()
+            await until_drained(self._request)
         waiting, self._waiting = self._waiting, []
         for callback in waiting:
             callback()
@@ -129,24 +133,32 @@ def _stays_open(request: web.Request) -> bool:
     return request.keep_alive and request.version >= HttpVersion11
 
 
-class _AlreadySent(web.StreamResponse):
-    """Tells aiohttp what to do with a connection on which the reply is complete."""
-
-    def __init__(self, *, keep_alive: bool) -> None:
-        super().__init__()
-        self._stays_open = keep_alive
-
-    @property
-    def keep_alive(self) -> bool:
-        return self._stays_open
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        # Once it is closed, a TLS connection drops what it has not sent within 30 seconds.
-        if not self._stays_open and request.secure:
-            await until_sent(lambda: [request.transport])
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        pass
+async def _before_closing(request: web.BaseRequest) -> None:
+    # Once it is closed, a TLS connection drops what it has not sent within 30 seconds.
+    if request.secure:
+        await until_sent(lambda: [request.transport])
 
 
-_SENT = {stays_open: _AlreadySent(keep_alive=stays_open) for stays_open in (False, True)}
+_SENT = {
+    stays_open: AlreadySent(keep_alive=stays_open, before_closing=_before_closing)
+    for stays_open in (False, True)
+}
+
+
+async def until_sent(transports: Callable[[], Iterable[asyncio.Transport | None]]) -> None:
+    """Waits until slow clients have been sent the ends of replies that are complete."""
+    while any(transport and _has_unsent(transport) for transport in transports()):
+        # Looks twice: a fast reader can empty the kernel's queue just before the loop refills it.
+        while any(transport and _has_unsent(transport) for transport in transports()):
+            await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _has_unsent(transport: asyncio.Transport) -> bool:
+    if transport.get_write_buffer_size():
+        return True
+    # TLS does not count what it has encrypted. While any of that waits, so does the kernel's queue.
+    if transport.get_extra_info("sslcontext") and (sock := transport.get_extra_info("socket")):
+        with suppress(OSError, ValueError):  # The socket is closed, or the system is not Linux.
+            return fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, _NO_BYTES) != _NO_BYTES
+    return False

@@ -24,9 +24,9 @@ class WorkerSpec(Body):
 
 
 class WorkerRoutes:
-    def __init__(self, registry: Registry, roster: RegistrySync, startup_timeout: float) -> None:
+    def __init__(self, registry: Registry, sync: RegistrySync, startup_timeout: float) -> None:
         self._registry = registry
-        self._roster = roster
+        self._sync = sync
         self._startup_timeout = startup_timeout
 
     async def list(self, _: web.Request) -> web.Response:
@@ -42,7 +42,7 @@ class WorkerRoutes:
     async def add(self, request: web.Request) -> web.Response:
         spec, headers = await read_body(request, WorkerSpec)
         if spec.api_key:
-            self._roster.drop_if_key_is_lost(spec.url)
+            self._sync.drop_if_key_is_lost(spec.url)
         was_known = self._registry.find(spec.url) is not None
         try:
             role = Role(spec.worker_type)
@@ -67,7 +67,7 @@ class WorkerRoutes:
 
     async def _remove(self, id_or_url: str) -> web.Response:
         member = self._find(id_or_url)
-        await self._roster.remove(member)
+        await self._sync.remove(member)
         return json_response({"status": "removed", "id": member.id, "url": member.worker.url})
 
     def _find(self, id_or_url: str) -> Member:
@@ -77,12 +77,12 @@ class WorkerRoutes:
         return member
 
     async def _admit(self, member: Member, spec: WorkerSpec, was_known: bool) -> None:
-        if not await self._roster.becomes_routable(spec.url, self._startup_timeout):
+        if not await self._sync.becomes_routable(spec.url, self._startup_timeout):
             if not was_known:
                 self._registry.remove(member)
             message = f"{spec.url} is not routable: {member.problem}"
             raise TokenwayError(503, message, param="url", code="worker_not_routable")
-        await self._roster.share(member, None if was_known else spec.api_key, self._startup_timeout)
+        await self._sync.share(member, None if was_known else spec.api_key, self._startup_timeout)
 
 
 def describe_worker(member: Member) -> dict[str, Any]:

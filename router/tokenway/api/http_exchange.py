@@ -1,13 +1,14 @@
-"""The pipeline's way back to an HTTP client."""
+"""One HTTP request and its reply: the pipeline's way back to its client."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from aiohttp import HttpVersion11, web
 
+from tokenway.aiohttp_internals import body_if_arrived, write_state
 from tokenway.api.responses import as_client_error, error_event, error_response
 from tokenway.api.warnings import warning_headers
-from tokenway.api.wire import Outbox, Wire, send_whole
+from tokenway.api.wire import Wire, WriteBatch, send_whole
 from tokenway.observability.request_ids import REQUEST_ID_HEADER
 from tokenway_pipeline.errors import TokenwayError
 
@@ -20,23 +21,23 @@ _STREAM_HEADERS = {
 }
 
 
-class HttpClient:
+class HttpExchange:
     __slots__ = (
+        "_batch",
         "_body",
         "_headers",
         "_idle_rounds",
         "_last_events",
         "_length",
-        "_outbox",
         "_request",
         "_wire",
         "headers",
         "status",
     )
 
-    def __init__(self, request: web.Request, outbox: Outbox) -> None:
+    def __init__(self, request: web.Request, batch: WriteBatch) -> None:
         self._request = request
-        self._outbox = outbox
+        self._batch = batch
         self.headers: Mapping[str, str] = request.headers
         self.status = 200
         self._headers: dict[str, str] = {"Content-Type": "application/json"}
@@ -53,12 +54,7 @@ class HttpClient:
         """Taken as JSON whatever the content type says, since `curl -d` calls it a form."""
         request = self._request
         try:
-            # A small body has arrived with its headers. A compressed one is unpacked as it is read.
-            is_here = request.content.is_eof() and "Content-Encoding" not in self.headers
-            if is_here and request.content.total_bytes <= request.client_max_size:
-                # Nothing is left of a body that has been read before, and aiohttp then keeps it.
-                return request.content.read_nowait() or await request.read()
-            return await request.read()
+            return body_if_arrived(request) or await request.read()
         except Exception as error:
             raise as_client_error(error, request) from None
 
@@ -89,7 +85,7 @@ class HttpClient:
         self._wire = self._wire or self._open_stream()
 
     def comment_if_idle(self) -> None:
-        if self._idle_rounds is not None and not self._request.protocol.writing_paused:
+        if self._idle_rounds is not None and not write_state(self._request).writing_paused:
             self._idle_rounds += 1
             if self._idle_rounds > 1:
                 self.stream(b": keep-alive\n\n")
@@ -111,7 +107,7 @@ class HttpClient:
         return web.Response(body=self._body, status=self.status, headers=self._headers)
 
     def _open_stream(self) -> Wire:
-        self._wire = Wire(self._request, self._headers | _STREAM_HEADERS, self._outbox)
+        self._wire = Wire(self._request, self._headers | _STREAM_HEADERS, self._batch)
         return self._wire
 
     def _closing_events(self, error: TokenwayError | None) -> bytes:
@@ -128,11 +124,12 @@ class HttpClient:
         response.content_length = self._length
         await response.prepare(self._request)
         try:
-            turn_ends = _TURN_BYTES
+            in_this_turn = 0
             for piece in filter(None, pieces):
                 await response.write(piece)
-                if self._request.writer.output_size > turn_ends:
-                    turn_ends = self._request.writer.output_size + _TURN_BYTES
+                in_this_turn += len(piece)
+                if in_this_turn > _TURN_BYTES:
+                    in_this_turn = 0
                     await asyncio.sleep(0)  # A client that reads fast must not hold up the others.
         except (ConnectionError, ValueError):  # The client left, or a tensor could not be decoded.
             if self._request.transport is not None:

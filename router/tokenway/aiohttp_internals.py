@@ -1,0 +1,90 @@
+"""Every use of aiohttp beyond its documented interface.
+
+Each saves CPU on the path of a request or a token, or does what aiohttp offers no way to do.
+pyproject.toml caps aiohttp's version for this file. Run tests/test_aiohttp_internals.py on a new
+release before you raise the cap.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+# The server.
+
+
+def bypass_routing(runner: web.AppRunner, handlers: Mapping[str, Handler]) -> None:
+    """A plain POST to one of these paths skips routing and middleware. Call it before listening."""
+    server: Any = runner.server
+    by_routing: Handler = server.request_handler
+
+    def handle(request: web.Request) -> Awaitable[web.StreamResponse]:
+        is_plain = request.method == "POST" and "Expect" not in request.headers
+        return (handlers.get(request.raw_path, by_routing) if is_plain else by_routing)(request)
+
+    server.request_handler = handle
+
+
+def open_transports(runner: web.AppRunner) -> Iterator[asyncio.Transport | None]:
+    for connection in runner.server.connections if runner.server else ():
+        yield connection.transport
+
+
+# A request's body.
+
+
+def body_if_arrived(request: web.Request) -> bytes:
+    """A small body comes with its headers. Empty for any other, and for one that has been read."""
+    content = request.content
+    # A compressed one is unpacked as it is read.
+    is_here = content.is_eof() and "Content-Encoding" not in request.headers
+    if is_here and content.total_bytes <= request.client_max_size:
+        return content.read_nowait()
+    return b""
+
+
+def abandon_body(request: web.Request) -> None:
+    """For one that cannot be read. aiohttp would read on, and log the failure as a crash."""
+    request.content.feed_eof()
+
+
+# A reply that is written straight to the socket.
+
+
+class WriteState(Protocol):
+    @property
+    def writing_paused(self) -> bool:
+        """Whether the client has fallen behind."""
+
+
+def write_state(request: web.Request) -> WriteState:
+    """An object to keep, so that asking after each token takes no further call."""
+    return request.protocol
+
+
+async def until_drained(request: web.Request) -> None:
+    await request.writer.drain()
+
+
+class AlreadySent(web.StreamResponse):
+    """Makes aiohttp write nothing, and keep or close the connection. It can be used many times."""
+
+    def __init__(
+        self, *, keep_alive: bool, before_closing: Callable[[web.BaseRequest], Awaitable[None]]
+    ) -> None:
+        super().__init__()
+        self._stays_open = keep_alive
+        self._before_closing = before_closing
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._stays_open
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        if not self._stays_open:
+            await self._before_closing(request)
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass

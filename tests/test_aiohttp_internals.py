@@ -1,0 +1,132 @@
+"""What the router assumes of aiohttp. A release that passes these can go under the version cap."""
+
+import asyncio
+import gzip
+from contextlib import AsyncExitStack
+
+import pytest
+from aiohttp import web
+
+from tests.support.simulators import until
+from tokenway import aiohttp_internals as internals
+
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n"
+
+
+@pytest.fixture
+async def serve():
+    """Gives the runner, and a connection to it. The handler is reached only past the routing."""
+    async with AsyncExitStack() as stack:
+
+        async def start(handler):
+            runner = web.AppRunner(web.Application(client_max_size=100), shutdown_timeout=0.1)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            internals.bypass_routing(runner, {"/": handler})
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            reader, writer = await asyncio.open_connection(*runner.addresses[0])
+            stack.callback(writer.close)
+            return runner, reader, writer
+
+        yield start
+
+
+def post(body=b"", header=b""):
+    return b"POST / HTTP/1.1\r\nHost: x\r\n%bContent-Length: %d\r\n\r\n%b" % (
+        header,
+        len(body),
+        body,
+    )
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (post(), b"204"),
+        (post(header=b"Expect: other\r\n"), b"417"),
+        (b"GET / HTTP/1.1\r\nHost: x\r\n\r\n", b"404"),
+    ],
+)
+async def test_only_a_plain_post_bypasses_the_routing(serve, sent, status):
+    async def handle(_):
+        return web.Response(status=204)
+
+    runner, reader, writer = await serve(handle)
+    writer.write(sent)
+    assert (await reader.readline()).split()[1] == status
+    [transport] = internals.open_transports(runner)
+    assert transport.get_extra_info("peername") == writer.get_extra_info("sockname")
+
+
+@pytest.mark.parametrize(
+    ("sent", "taken"),
+    [
+        (post(b"small"), b"small"),
+        (post(b"small")[:-1], b""),
+        (post(b"x" * 101), b""),
+        (post(gzip.compress(b"small"), b"Content-Encoding: gzip\r\n"), b""),
+    ],
+    ids=["whole", "partial", "too large", "compressed"],
+)
+async def test_a_body_is_taken_without_waiting_only_if_it_is_whole_and_plain(serve, sent, taken):
+    bodies = asyncio.Queue()
+
+    async def handle(request):
+        bodies.put_nowait(internals.body_if_arrived(request))
+        return web.Response()
+
+    _, _, writer = await serve(handle)
+    writer.write(sent)
+    assert await bodies.get() == taken
+
+
+async def test_an_abandoned_body_is_not_logged_as_a_crash(serve, caplog):
+    async def handle(request):
+        with pytest.raises(web.RequestPayloadError):
+            await request.read()
+        internals.abandon_body(request)
+        return web.Response(status=400)
+
+    runner, reader, writer = await serve(handle)
+    writer.write(post(b"not gzip at all", b"Content-Encoding: gzip\r\n"))
+    assert (await reader.readline()).split()[1] == b"400"
+    writer.close()
+    await until(lambda: not any(internals.open_transports(runner)))
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_aiohttp_adds_nothing_to_a_reply_that_is_already_sent(serve):
+    async def say_goodbye(request):
+        request.transport.write(b"bye")
+
+    kept, closed = (
+        internals.AlreadySent(keep_alive=keep, before_closing=say_goodbye) for keep in (True, False)
+    )
+    responses = [kept, kept, closed]
+
+    async def handle(request):
+        request.transport.write(HEAD + b"ok")
+        return responses.pop(0)
+
+    _, reader, writer = await serve(handle)
+    writer.write(post() * 3)
+    assert await asyncio.wait_for(reader.read(), 10) == (HEAD + b"ok") * 3 + b"bye"
+
+
+async def test_writes_to_the_socket_pause_and_drain(serve):
+    size, paused = 32 << 20, []
+
+    async def handle(request):
+        state = internals.write_state(request)
+        paused.append(state.writing_paused)
+        request.transport.write(bytes(size))
+        paused.append(state.writing_paused)
+        await internals.until_drained(request)
+        paused.append(state.writing_paused)
+        return web.Response()
+
+    _, reader, writer = await serve(handle)
+    writer.write(post())
+    await reader.readexactly(size)
+    await until(lambda: len(paused) == 3)
+    assert paused == [False, True, False]
