@@ -17,7 +17,7 @@ from tokenway_pipeline.protocols.openai import Conversation
 def compare_prompts(
     template: ChatTemplate, tokenizer: Tokenizer, reference: Any
 ) -> tuple[int, int, list[str]]:
-    """How many are equal, how many both sides refuse, and how the others differ."""
+    """How many are equal, how many transformers refuses, and how the others differ."""
     same, refused, faults = 0, 0, []
     for name, fields in CONVERSATIONS.items():
         chat = Conversation.model_validate(fields)
@@ -27,11 +27,9 @@ def compare_prompts(
             text = None
         expected = _reference_prompt(chat, template, reference, tokenize=False)
         if text is None or expected is None:
-            refused += text == expected
-            if text != expected:
-                faults.append(
-                    f"{name}: only {'the router' if expected else 'transformers'} refuses"
-                )
+            refused += expected is None
+            if expected is not None:
+                faults.append(f"{name}: only the router refuses")
         elif text != expected:
             at = len(os.path.commonprefix([text, expected]))  # noqa: RUF071 (these are no paths)
             faults.append(f"{name}: at {at}, {text[at:][:40]!r} for {expected[at:][:40]!r}")
@@ -47,10 +45,12 @@ def compare_prompts(
 def _reference_prompt(
     chat: Conversation, template: ChatTemplate, reference: Any, *, tokenize: bool
 ) -> Any:
+    messages = prepare_messages(chat.messages, template.habits, Audit())
+    tools = prepare_tools(chat, template, Audit())
     try:
         return reference.apply_chat_template(
-            prepare_messages(chat.messages, template.habits, Audit()),
-            tools=prepare_tools(chat, template) or None,
+            template.fit(messages, has_tools=bool(tools)),
+            tools=tools or ([] if template.habits.needs_tool_list else None),
             chat_template=template.source,
             add_generation_prompt=not chat.continue_final_message,
             continue_final_message=chat.continue_final_message,

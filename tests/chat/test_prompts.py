@@ -57,8 +57,8 @@ async def test_a_fussy_template_gets_what_it_lacks(start_with):
         "if m.tool_calls }};{% endfor %}"
     )
     messages = history(content="Wait.", reasoning_content="Hm.")
-    prompt, _ = await prompt_for(cluster, messages, tools=TOOLS)
-    assert prompt == "forecast:;forecast_all:;Hello;Hm.\n\nWait.Tromsø;snow;"
+    prompt, _ = await prompt_for(cluster, messages, tools=TOOLS[1:])
+    assert prompt == "forecast_all:;Hello;Hm.\n\nWait.Tromsø;snow;"
 
 
 async def test_reasoning_effort_sets_the_switch_that_the_template_has(agent, start_with):
@@ -68,8 +68,8 @@ async def test_reasoning_effort_sets_the_switch_that_the_template_has(agent, sta
     assert on.endswith("<think>") and warnings.startswith("reasoning_effort: ")
     explicit = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}
     assert (await prompt_for(agent, **explicit))[0] == on
-    levels = await start_with("Effort {{ reasoning_effort }}")
-    assert await prompt_for(levels, reasoning_effort="high") == ("Effort high", "")
+    levels = await start_with("{{ messages[0].content }} {{ reasoning_effort }}")
+    assert await prompt_for(levels, reasoning_effort="high") == ("Hello high", "")
 
 
 @pytest.mark.parametrize(("shown", "prompt"), [("", "[Hello][It is "), ("| trim", "[Hello][It is")])
@@ -104,15 +104,30 @@ async def test_an_earlier_refusal_or_legacy_call_is_shown_or_named(start_with):
     assert await prompt_for(cluster, [*HELLO, refused]) == ("[Hello][No.]", "")
     called = [*HELLO, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}]
     assert (await prompt_for(cluster, called))[1].startswith("messages[].function_call: ")
-    reader = await start_with("{{ messages[-1].function_call.name }}")
-    assert await prompt_for(reader, called) == ("f", "")
+    reader = await start_with("{{ messages[0].content + messages[-1].function_call.name }}")
+    assert await prompt_for(reader, called) == ("Hellof", "")
 
 
 async def test_a_speakers_name_is_shown_or_named(start_with):
     named = [{"role": "user", "content": "Hello", "name": "guest"}]
     deaf = await start_with("{{ messages[0].content }}")
     assert (await prompt_for(deaf, named))[1].startswith("messages[].name: ")
-    assert await prompt_for(await start_with("{{ messages[0].name }}"), named) == ("guest", "")
+    reader = await start_with("{{ messages[0].name }}: {{ messages[0].content }}")
+    assert await prompt_for(reader, named) == ("guest: Hello", "")
+
+
+async def test_a_call_that_was_cut_off_comes_back_with_a_warning(agent):
+    for written, shown, cause in [
+        ('{"city": "a long val', {"city": "a long val"}, "cut off"),
+        ('{"days": [1, 2], "city": ', {"days": [1, 2]}, "cut off"),
+        ('{"days": 1 "city": "Oslo"}', {"arguments": '{"days": 1 "city": "Oslo"}'}, "no JSON"),
+        ("[1]", {"arguments": "[1]"}, "no JSON"),
+        ('{"a": "\\ud800"}', {"arguments": '{"a": "\\ud800"}'}, "no JSON"),
+    ]:
+        prompt, warnings = await prompt_for(agent, history(written), tools=TOOLS)
+        assert f'"arguments": {json.dumps(shown)}}}</tool_call>' in prompt
+        assert warnings.startswith("messages[].tool_calls[].function.arguments: ")
+        assert cause in warnings
 
 
 async def test_bad_input_is_refused_by_name(agent):
@@ -121,10 +136,7 @@ async def test_bad_input_is_refused_by_name(agent):
     named = {"type": "function", "function": {"name": "other"}}
     for fields, param, cause in [
         ({"messages": [{"role": "function", "content": ""}]}, "messages", "no function messages"),
-        ({"messages": history('{"city": ')}, arguments, "not valid JSON"),
-        ({"messages": history("[1]")}, arguments, "JSON object"),
         ({"messages": history(7)}, arguments, "string"),
-        ({"messages": history('{"a": "\\ud800"}')}, "messages", "Unicode"),
         (
             {"messages": [{"role": "user", "content": [picture]}]},
             "messages[0].content[0].image_url",

@@ -1,15 +1,22 @@
-"""Puts a chat's messages in the form that its template expects."""
+"""Checks a chat's messages, and gives them one form, whichever way the client wrote them."""
 
 import json
+import re
+from contextlib import suppress
 from typing import Any
+
+import pydantic_core
 
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.model.chat_template.habits import Habits
+from tokenway_pipeline.model.chat_template.message_forms import as_text
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.protocols.openai import Message, ToolCall
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def prepare_messages(messages: list[Message], habits: Habits, audit: Audit) -> list[dict[str, Any]]:
@@ -32,14 +39,21 @@ def _prepare(message: Message, field: str, habits: Habits, audit: Audit) -> dict
     if "name" in prepared and role not in ("tool", "function") and not habits.shows_names:
         audit.warn("messages[].name", "ignored, since the chat template does not read it")
     texts = _texts(content, f"{field}.content", audit) if isinstance(content, list) else []
-    if texts and role in habits.roles_with_parts:
+    if texts:
         prepared["content"] = [{"type": "text", "text": text} for text in texts]
     else:
-        prepared["content"] = content if isinstance(content, str) else "\n".join(texts)
+        prepared["content"] = content if isinstance(content, str) else ""
+    if role == "tool":
+        _settle_id(prepared, "tool_call_id")
     if role == "assistant":
         _review_rare_fields(prepared, habits, audit)
-        _prepare_calls(prepared, field, habits, audit)
-        _prepare_reasoning(prepared, habits, audit)
+        _prepare_calls(prepared, habits, audit)
+        if name := reasoning_field(message):
+            _prepare_reasoning(prepared, name, habits, audit)
+        if habits.refused_markup:
+            _remove_markup(prepared, habits.refused_markup, audit)
+    elif prepared.pop("tool_calls", None):
+        audit.warn("messages[].tool_calls", "ignored, except in the assistant's messages")
     return prepared
 
 
@@ -64,51 +78,77 @@ def _review_rare_fields(message: dict[str, Any], habits: Habits, audit: Audit) -
             audit.warn(f"messages[].{name}", "ignored, since the chat template does not read it")
 
 
-def _prepare_calls(message: dict[str, Any], field: str, habits: Habits, audit: Audit) -> None:
+def _prepare_calls(message: dict[str, Any], habits: Habits, audit: Audit) -> None:
     # Templates test for the key, so an empty list must not stay.
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
         return
-    if not habits.shows_calls:
-        audit.warn("messages[].tool_calls", "ignored, since the chat template does not show them")
-    message["tool_calls"] = [
-        _prepare_call(call, f"{field}.tool_calls[{index}].function.arguments", habits)
-        for index, call in enumerate(message["tool_calls"])
-    ]
+    message["tool_calls"] = [_prepare_call(call, habits, audit) for call in message["tool_calls"]]
 
 
-def _prepare_call(call: ToolCall, field: str, habits: Habits) -> dict[str, Any]:
+def _prepare_call(call: ToolCall, habits: Habits, audit: Audit) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str) and not habits.wants_arguments_as_text:
-        arguments = _decode_arguments(arguments, field)
+        arguments = _decode_arguments(arguments, audit)
     elif isinstance(arguments, dict) and habits.wants_arguments_as_text:
         arguments = json.dumps(arguments, ensure_ascii=False)
     # Clients send back what their own parsers added, and some templates print the whole function.
     function = {"name": call["function"]["name"], "arguments": arguments}
-    return {**call, "type": "function", "function": function}
+    prepared: dict[str, Any] = {**call, "type": "function", "function": function}
+    _settle_id(prepared, "id")
+    return prepared
 
 
-def _decode_arguments(text: str, field: str) -> dict[str, Any]:
+def _settle_id(holder: dict[str, Any], key: str) -> None:
+    """Some clients number their calls."""
+    if (given := holder.get(key)) is None:
+        holder.pop(key, None)
+    elif not isinstance(given, str):
+        holder[key] = str(given)
+
+
+def _decode_arguments(text: str, audit: Audit) -> dict[str, Any]:
+    """A model wrote them, perhaps badly. A refusal would end the chat, since they stay in it."""
+    field = "messages[].tool_calls[].function.arguments"
     try:
         # Not strict, since models write line breaks into strings.
         arguments = json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise FieldError(field, f"is not valid JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise FieldError(field, "must hold a JSON object")
-    return arguments
+        if _SURROGATE_ESCAPE.search(text):
+            json.dumps(arguments, ensure_ascii=False).encode()  # Half a pair is no character.
+        if isinstance(arguments, dict):
+            return arguments
+    except json.JSONDecodeError as error:
+        if error.pos == len(text) or error.msg.startswith("Unterminated string"):
+            with suppress(ValueError):
+                arguments = pydantic_core.from_json(text, allow_partial="trailing-strings")
+                if isinstance(arguments, dict):
+                    audit.warn(field, "some are cut off, so the prompt closes them where they end")
+                    return arguments
+    except (ValueError, RecursionError):
+        pass
+    audit.warn(field, "some are no JSON object, so the prompt has their text as one argument")
+    return {"arguments": text}
 
 
-def _prepare_reasoning(message: dict[str, Any], habits: Habits, audit: Audit) -> None:
-    """Clients and templates know it under three names."""
-    name = next((name for name in _REASONING_FIELDS if name in message), None)
-    if name is None:
+def reasoning_field(message: Message) -> str | None:
+    """Clients know it under three names."""
+    return next((name for name in _REASONING_FIELDS if message.get(name) is not None), None)
+
+
+def _prepare_reasoning(message: dict[str, Any], name: str, habits: Habits, audit: Audit) -> None:
+    if not isinstance(message[name], str):
+        audit.warn(f"messages[].{name}", "ignored, since it is not a string")
+        del message[name]
         return
-    reasoning, content = message[name], message["content"]
-    if reasoning and not habits.reads_reasoning:
+    if message[name] and not habits.reads_reasoning:
         audit.warn(f"messages[].{name}", "ignored, since the chat template does not read it")
-    if habits.takes_one_text_with_calls and "tool_calls" in message and reasoning and content:
-        reasoning = message["thinking"] = f"{reasoning}\n\n{content}"
-        message["content"] = ""
-    message["reasoning_content"] = reasoning
-    message.setdefault("thinking", reasoning)
+    message["reasoning_content"] = message[name]
+
+
+def _remove_markup(message: dict[str, Any], markup: re.Pattern[str], audit: Audit) -> None:
+    """A reply holds its model's markup where the client asked for reasoning in the content."""
+    message["content"] = as_text(message["content"])
+    for name in ("content", *_REASONING_FIELDS):
+        if isinstance(text := message.get(name), str) and markup.search(text):
+            message[name] = _SPECIAL_TOKEN.sub("\n", markup.sub("\n", text)).strip()
+            audit.warn(f"messages[].{name}", "markup that the chat template refuses is left out")

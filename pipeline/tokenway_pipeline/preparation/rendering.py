@@ -4,15 +4,15 @@ from typing import Any
 
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
+from tokenway_pipeline.model.chat_template.omissions import find_omissions
 from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.preparation.messages import prepare_messages
+from tokenway_pipeline.preparation.messages import prepare_messages, reasoning_field
 from tokenway_pipeline.preparation.tools import Offer
 from tokenway_pipeline.protocols.openai import Conversation
 
 # Where the final message's text ends. The space shows whether the template trims that text.
 _END_MARK = "TOKENWAY_CONTINUES_HERE "
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
-_TOOL_DETAILS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _UNREAD = "ignored, since the chat template does not read it"
 
 
@@ -25,28 +25,43 @@ def render_chat(
         )
     template = template.for_tools if offer.tools else template
     messages = prepare_messages(chat.messages, template.habits, audit)
-    tools = prepare_tools(chat, template) if offer.tools else None
+    tools = prepare_tools(chat, template, audit) if offer.tools else None
     variables = _variables(chat, template, audit)
     if chat.continue_final_message:
-        text = _render_unfinished(template, messages, tools, variables)
-    else:
-        text = template.render(messages, tools, variables)
+        _mark_end(messages[-1], variables)
+    text = template.render(template.fit(messages, has_tools=bool(tools)), tools, variables)
+    _warn_of_omissions(chat, messages, text, audit)
+    rules = template.turn_rules(has_tools=bool(tools))
+    if rules and not rules.shows_calls and any("tool_calls" in message for message in messages):
+        audit.warn("messages[].tool_calls", "shown as text: the chat template has no form for them")
     if tools and ("tools" not in template.variables or offer.tools[0].name not in text):
         audit.warn("tools", "the chat template ignores them, so the model does not see them")
     if not text.isascii():
         _check_encodable(text)
-    return text
+    return _cut_at_end(text) if chat.continue_final_message else text
 
 
-def prepare_tools(chat: Conversation, template: ChatTemplate) -> list[dict[str, Any]]:
-    """As the client wrote them, since most templates print each as JSON."""
+def prepare_tools(chat: Conversation, template: ChatTemplate, audit: Audit) -> list[dict[str, Any]]:
+    """As the client wrote them where possible, since most templates print each as JSON."""
+    if "tools" not in template.variables:
+        return chat.tools
     tools = []
     for tool in chat.tools:
-        function = {key: value for key, value in tool["function"].items() if value is not None}
-        if template.habits.needs_tool_details:
-            function |= {key: blank for key, blank in _TOOL_DETAILS.items() if key not in function}
-        tools.append({**tool, "function": function})
+        form = template.tool_forms.of(tool["function"])
+        for field in form.omitted:
+            audit.warn(f"tools[].function.{field}", "the chat template does not show all of it")
+        tools.append({**tool, "function": form.function})
     return tools
+
+
+def _warn_of_omissions(
+    chat: Conversation, messages: list[dict[str, Any]], text: str, audit: Audit
+) -> None:
+    for field, index in find_omissions(messages, text).items():
+        if field == "reasoning_content":
+            field = reasoning_field(chat.messages[index]) or field
+        if (name := f"messages[].{field}") not in audit.warnings:
+            audit.warn(name, f"the chat template leaves some out, first in messages[{index}]")
 
 
 def _variables(chat: Conversation, template: ChatTemplate, audit: Audit) -> dict[str, Any]:
@@ -74,31 +89,30 @@ def _variables(chat: Conversation, template: ChatTemplate, audit: Audit) -> dict
     return variables
 
 
-def _render_unfinished(
-    template: ChatTemplate,
-    messages: list[dict[str, Any]],
-    tools: list[dict[str, Any]] | None,
-    variables: dict[str, Any],
-) -> str:
-    """The prompt up to the end of the final message's text, without what would close it."""
-    field, final = "continue_final_message", messages[-1]
+def _mark_end(final: dict[str, Any], variables: dict[str, Any]) -> None:
+    field = "continue_final_message"
     if final["role"] != "assistant" or "tool_calls" in final:
         raise FieldError(field, "needs a final message from the assistant, without tool calls")
     if variables.get("add_generation_prompt"):
         raise FieldError(field, "cannot be combined with add_generation_prompt")
+    variables["add_generation_prompt"] = False
     if isinstance(final["content"], list):
         final["content"][-1]["text"] += _END_MARK
     else:
         final["content"] += _END_MARK
-    text = template.render(messages, tools, variables | {"add_generation_prompt": False})
+
+
+def _cut_at_end(text: str) -> str:
+    """The prompt up to the end of the final message's text, without what would close it."""
     before, found, after = text.rpartition(_END_MARK.rstrip())
     if not found:
-        raise FieldError(field, "the chat template does not show the final message")
+        cause = "the chat template does not show the final message"
+        raise FieldError("continue_final_message", cause)
     return before if after.startswith(" ") else before.rstrip()
 
 
 def _check_encodable(text: str) -> None:
-    """An escape inside a call's arguments can spell half a surrogate pair."""
+    """A template that decodes a call's arguments can meet half a surrogate pair."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -54,6 +55,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **rest: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    value = list(value) if isinstance(value, GeneratorType) else value  # as `map` gives
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
 
 
