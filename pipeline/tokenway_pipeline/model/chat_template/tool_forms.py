@@ -153,7 +153,7 @@ def _plain(schema: Json) -> Json:
 def _plain_parameter(schema: Any) -> Json:
     schema = schema if isinstance(schema, dict) else {}
     variants = schema.get("anyOf") or schema.get("oneOf")
-    kinds = []
+    kinds: list[object] = []
     for variant in [schema, *(variants if isinstance(variants, list) else ())]:
         if isinstance(variant, dict):
             kind = variant.get("type", "object" if "$ref" in variant else None)
