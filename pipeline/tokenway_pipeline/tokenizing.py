@@ -8,6 +8,7 @@ from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.fleet import Catalog
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.openai import with_template_fields
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, validate
 from tokenway_pipeline.preparation.pools import find_pool, warn_of_stand_in
 from tokenway_pipeline.preparation.prepared import Route
@@ -57,6 +58,7 @@ def _tokenize(fields: Json, model: Model, audit: Audit) -> Json:
     given: str | list[str]
     if fields.get("prompt") is None:
         request, field = validate(TokenizeChatRequest, fields), "messages"
+        request = with_template_fields(request, model, audit)
         given = render_chat(request, read_offer(request), model.chat_template, audit)
     else:
         request, field = validate(TokenizeTextRequest, fields), "prompt"

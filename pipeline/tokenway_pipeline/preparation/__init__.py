@@ -11,6 +11,7 @@ from tokenway_pipeline.fleet import Catalog, Pool
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.dialects import respell
 from tokenway_pipeline.preparation.embeddings import prepare_embeddings
 from tokenway_pipeline.preparation.fields import Fields
 from tokenway_pipeline.preparation.generate import prepare_generate
@@ -77,7 +78,7 @@ def _prepare_either_kind(
     def as_relay() -> Prepared:
         if request.route.generates or (request.route is Route.EMBEDDINGS and pool.has_embedder()):
             refuse_wrong_task(request.route, pool, relays=True)
-        prepared = prepare_relay(request, body, raw, pool)
+        prepared = prepare_relay(request, *respell(body, raw, request.route), pool)
         refuse_unmet_needs(prepared.jobs[0].needs, pool, relays=True)
         return prepared
 

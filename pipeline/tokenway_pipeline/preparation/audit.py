@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.protocols.common import Body
 
@@ -21,14 +22,26 @@ class Audit:
     def review_extras(self, body: Body, prefix: str = "") -> None:
         """Sort the fields that the body's model does not declare."""
         for name, value in (body.model_extra or {}).items():
-            if name in body.ENGINE_FIELDS:
-                if not is_default(value, body.ENGINE_FIELDS[name]):
-                    self.need(prefix + name, Feature.ENGINE_HTTP)
+            if rule := body.ENGINE_FIELDS.get(name):
+                if is_default(value, rule.default):
+                    continue
+                if rule.needs is None:
+                    raise no_engine_reads(prefix + name)
+                self.need(prefix + name, rule.needs)
+            elif name in body.IGNORED_FIELDS:
+                self.warn(prefix + name, "ignored, since a gRPC worker is not told of it")
             elif name not in body.INERT_FIELDS:
                 self.warn(prefix + name, "ignored, since it is unknown to the router")
 
     def warning_texts(self) -> list[str]:
         return [f"{name}: {cause}" for name, cause in self.warnings.items()]
+
+
+def no_engine_reads(name: str) -> FieldError:
+    cause = (
+        "this fleet's workers do not read it on this route, and would answer as if it were unset"
+    )
+    return FieldError(name, cause, code="unsupported_parameter")
 
 
 def is_default(value: Any, default: Any) -> bool:

@@ -21,7 +21,8 @@ def prepare_embeddings(request: EmbeddingRequest, target: Target, audit: Audit) 
     if isinstance(given, list) and given and isinstance(given[0], dict):
         cause = "a gRPC worker takes text and token ids; objects take an http:// worker"
         raise FieldError("input", cause, code="unsupported_parameter")
-    prompts = read_prompts(given, "input", model)  # type: ignore[arg-type]
+    special = request.add_special_tokens
+    prompts = read_prompts(given, "input", model, add_special_tokens=special)  # type: ignore[arg-type]
     ids = sample_ids(request.rid, [1] * len(prompts), is_batch(given))  # type: ignore[arg-type]
     loras = for_each_prompt(target.loras, len(prompts))
     sampling = read_sampling(_NO_FIELDS, _NO_OUTPUT, {}, model, audit, kind=None)

@@ -136,6 +136,7 @@ class OpenAIForm(Record):
     id: str
     model: str
     include_usage: bool
+    usage_in_each_event: bool
     token_ids: bool
     prompt_token_ids: bool
     meta: MetaForm | None  # None leaves `meta_info` out

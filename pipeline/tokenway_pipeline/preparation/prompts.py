@@ -21,12 +21,14 @@ def is_batch(given: PromptInput) -> bool:
     return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
 
 
-def read_prompts(given: PromptInput, field: str, model: Model) -> list[Prompt]:
+def read_prompts(
+    given: PromptInput, field: str, model: Model, *, add_special_tokens: bool = True
+) -> list[Prompt]:
     if not is_batch(given):
-        return [read_prompt(given, field, model)]  # type: ignore[arg-type]
+        return [read_prompt(given, field, model, add_special_tokens=add_special_tokens)]  # type: ignore[arg-type]
     check_sample_count(len(given), field)
     return [
-        read_prompt(one, f"{field}[{index}]", model)  # type: ignore[arg-type]
+        read_prompt(one, f"{field}[{index}]", model, add_special_tokens=add_special_tokens)  # type: ignore[arg-type]
         for index, one in enumerate(given)
     ]
 

@@ -112,13 +112,19 @@ def for_sample(sampling: Sampling, index: int) -> Sampling:
     return replace(sampling, seed=(sampling.seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63)
 
 
-def read_stops(fields: SamplingFields, model: Model, format_markers: tuple[str, ...] = ()) -> Stops:
+def read_stops(
+    fields: SamplingFields,
+    model: Model,
+    format_markers: tuple[str, ...] = (),
+    *,
+    keep_stop: bool = False,
+) -> Stops:
     token_ids = frozenset() if fields.ignore_eos else model.eos_ids
     return Stops(
         # An empty string would match before the first token. Clients send it for "none".
         strings=tuple(filter(None, fields.stop or ())),
         token_ids=token_ids.union(fields.stop_token_ids) if fields.stop_token_ids else token_ids,
-        keep_stop=fields.no_stop_trim,
+        keep_stop=keep_stop or fields.no_stop_trim,
         skip_special_tokens=fields.skip_special_tokens,
         format_markers=format_markers,
     )

@@ -35,6 +35,7 @@ class ChatChoice(OpenAIChoice):
         self._logprobs = None if sample.logprobs is None else JsonColumn()
         self._has_new_logprobs = False
         self._before_text = self._after_text = b""
+        self._gathers = self._records or self._shows_usage
 
     def add(self, text: str, ids: list[int], logprobs: Logprobs | None) -> None:
         if text:
@@ -47,7 +48,7 @@ class ChatChoice(OpenAIChoice):
 
     def add_as_events(self, text: str, ids: list[int], logprobs: Logprobs | None) -> bytes:
         """Text alone, once the stream has opened, need not be gathered first."""
-        if self._before_text and logprobs is None and not self._records:
+        if self._before_text and logprobs is None and not self._gathers:
             return self._text_events(text) if text else b""
         return super().add_as_events(text, ids, logprobs)
 
@@ -59,7 +60,7 @@ class ChatChoice(OpenAIChoice):
             events += self._text_events(self._take_text())
         if self.finish is not None:
             events += self._event(self._hidden_states(), None, self._ending())
-        return events
+        return self._with_usage(events) if self._shows_usage else events
 
     def whole(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,7 @@
 """What every reply shape does for one sample."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +26,7 @@ class Choice(ABC):
         self.sample = sample
         self.cached_tokens = 0
         self.completion_tokens = 0
+        self.arrived_ids = array("I")  # from every attempt; those past that count were dropped
         self.weight_version: str | None = None
         self.prompt_logprobs: Logprobs | None = None
         self.resumed = 0

@@ -29,7 +29,8 @@ class CompletionChoice(OpenAIChoice):
 
     def events(self) -> bytes:
         if self._texts or self._logprobs or self._ids or self.finish is not None:
-            return self._envelope.event(self.whole())
+            event = self._envelope.event(self.whole())
+            return self._with_usage(event) if self._shows_usage else event
         return b""
 
     def whole(self) -> dict[str, Any]:

@@ -10,6 +10,9 @@ from tokenway_pipeline.preparation.prepared import OpenAIForm, Sample
 from tokenway_pipeline.processing.choice import Choice, Shape, encode, sse
 from tokenway_pipeline.processing.meta_info import MetaInfo
 
+# JSON holds no line break, so this is found only at the end of an event.
+_NO_USAGE = b'],"usage":null}\n\n'
+
 
 class Envelope:
     """The fields around the choices. They are the same in every event, so they are encoded once."""
@@ -25,7 +28,8 @@ class Envelope:
         }
         if stream:
             self.before_choice = b'data: %b,"choices":[' % encode(self.fields)[:-1]
-            self.after_choice = b'],"usage":null}\n\n' if form.include_usage else b"]}\n\n"
+            has_usage = form.include_usage or form.usage_in_each_event
+            self.after_choice = _NO_USAGE if has_usage else b"]}\n\n"
 
     def event(self, choice: dict[str, Any]) -> bytes:
         return b"".join((self.before_choice, encode(choice), self.after_choice))
@@ -38,11 +42,21 @@ class OpenAIChoice(Choice):
         self._envelope = envelope
         self._meta = MetaInfo(sample, form.meta, envelope.arrived) if form.meta else None
         self._records = form.token_ids or form.meta is not None
+        self._shows_usage = form.usage_in_each_event
         self._ids: list[int] = []
         self._prompt_ids_due = form.prompt_token_ids
 
     @abstractmethod
     def whole(self) -> dict[str, Any]: ...
+
+    def reasoning_tokens(self) -> int | None:
+        """None where the reply is not searched for reasoning."""
+        return None
+
+    def _with_usage(self, events: bytes) -> bytes:
+        """As in the engines, the counts are this choice's own."""
+        usage = encode(_counts(len(self.sample.prompt_ids), self.completion_tokens))
+        return events.replace(_NO_USAGE, b'],"usage":%b}\n\n' % usage)
 
     def _record(self, ids: list[int], logprobs: Logprobs | None) -> None:
         self._ids += ids
@@ -113,16 +127,26 @@ class OpenAIShape(Shape[OpenAIChoice]):
 
     def _usage(self) -> dict[str, Any]:
         prompt = cached = completion = prompts = 0
+        reasoning = None
         for choice in self.in_order():
             completion += choice.completion_tokens
+            if (count := choice.reasoning_tokens()) is not None:
+                reasoning = (reasoning or 0) + count
             # A prompt counts once, with its first sample: the others found what that one cached.
             if choice.sample.prompt_index == prompts:
                 prompts += 1
                 prompt += len(choice.sample.prompt_ids)
                 cached += choice.cached_tokens
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+        usage = _counts(prompt, completion)
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        if reasoning is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
+
+
+def _counts(prompt: int, completion: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }

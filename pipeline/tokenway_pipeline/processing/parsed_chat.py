@@ -1,5 +1,8 @@
 """One choice of a chat completion whose text is split into reasoning, content and tool calls."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -12,12 +15,14 @@ from tokenway_pipeline.model.formats import (
     OutputParser,
     Piece,
     Reasoning,
+    harmony,
     make_call_id,
 )
 from tokenway_pipeline.preparation.prepared import Parsing, Sample
 from tokenway_pipeline.processing.chat import ChatChoice
 from tokenway_pipeline.processing.choice import encode
 from tokenway_pipeline.processing.openai import Envelope
+from tokenway_pipeline.processing.pieces import read_pieces
 
 _PROSE_FIELDS = {Reasoning: "reasoning_content", Content: "content"}
 
@@ -37,17 +42,66 @@ def call_id(start: CallStart, parsing: Parsing) -> str:
     return start.id or make_call_id(parsing.tool_format, start.name, earlier)
 
 
+def count_reasoning_tokens(sample: Sample, ids: list[int], parsing: Parsing) -> int:
+    """The tokens of each block of reasoning, with its markers.
+
+    It reads the ids once the reply has ended, so the count costs a stream nothing for each token
+    and does not depend on how the engine chunked its output.
+    """
+    token_bytes = list(
+        map(read_pieces(sample.model.tokenizer, sample.stops).table.__getitem__, ids)
+    )
+    token_ends = list(accumulate(map(len, token_bytes)))
+    # A byte that is no character becomes one question mark, so that the offsets hold.
+    data = b"".join(token_bytes).decode(errors="surrogateescape").encode(errors="replace")
+    count = counted_to = 0
+    for start, end in _reasoning_spans(data.decode(), parsing):
+        first = max(counted_to, bisect_right(token_ends, start) if start else 0)
+        counted_to = len(ids) if end is None else bisect_left(token_ends, end) + 1
+        count += counted_to - first
+    return count
+
+
+def _reasoning_spans(text: str, parsing: Parsing) -> Iterator[tuple[int, int | None]]:
+    """In bytes. A block that the reply ends in has no end."""
+    form, parser, offset = parsing.reasoning, open_parser(parsing), 0
+    opener, closer = (form.open, form.close) if form and form.close else ("", harmony.END)
+    *closed, rest = text.split(closer)
+    # Each part but the last ends with a closing marker, so each holds at most one block.
+    for part in [*(before + closer for before in closed), rest]:
+        is_closed = part.endswith(closer)
+        pieces = parser.feed(part) if is_closed else parser.feed(part) + parser.finish()
+        if thoughts := [piece for piece in pieces if isinstance(piece, Reasoning)]:
+            start, end = 0, offset + len(part.encode()) if is_closed else None
+            if pieces[0] is not thoughts[0]:
+                start = len(part[: part.find(opener or thoughts[0].text)].encode())
+            if pieces[-1] is not thoughts[-1]:  # A tool call has ended it.
+                last = thoughts[-1].text
+                end = offset + len(part[: part.find(last) + len(last)].encode())
+            yield offset + start, end
+        if form and form.close and not form.reopens:
+            return
+        offset += len(part.encode())
+
+
 class ParsedChatChoice(ChatChoice):
     def __init__(self, sample: Sample, envelope: Envelope, parsing: Parsing) -> None:
         super().__init__(sample, envelope)
         self._parsing = parsing
         self._parser = open_parser(parsing)
+        self._has_reasoned = False
         # The bytes around a piece's text in its event: by its kind, or by its call's index.
         self._frames: dict[type | int, tuple[bytes, bytes]] = {}
 
     def close(self, finish: Finish) -> None:
         super().close(finish)
         self._texts.append("")  # The parser gets a last turn, for what it holds back.
+
+    def reasoning_tokens(self) -> int | None:
+        if not self._has_reasoned:
+            return 0 if self._parsing.reasoning else None
+        ids = self.arrived_ids[: self.completion_tokens].tolist()
+        return count_reasoning_tokens(self.sample, ids, self._parsing)
 
     def _text_events(self, text: str) -> bytes:
         events = b""
@@ -98,6 +152,7 @@ class ParsedChatChoice(ChatChoice):
                 blank = {"index": piece.index, "function": {"arguments": ""}}
                 calls.setdefault(piece.index, blank)["function"]["arguments"] += piece.text
             else:
+                self._has_reasoned |= isinstance(piece, Reasoning)
                 field = _PROSE_FIELDS[type(piece)]
                 delta[field] = delta.get(field, "") + piece.text
         return delta | {"tool_calls": list(calls.values())} if calls else delta

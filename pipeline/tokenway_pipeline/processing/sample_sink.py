@@ -41,7 +41,7 @@ class SampleSink(Sink):
         self._vocab_size = max(sample.model.vocab_size, sample.model.tokenizer.size)
         self._decoder = StopDecoder(sample)
         self._checks = sample.logprobs is not None or sample.extras is not None
-        self._ids = array("I")  # all that arrived, from every attempt
+        self._ids = self._choice.arrived_ids
         self._resumed_at = 0
         self._finishes: dict[Role, Finish] = {}
         # Events wait while the prompt's logprobs are to come, so that the stream opens with them.

@@ -1,12 +1,13 @@
 """What the three routes' bodies share."""
 
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
 from tokenway_pipeline import limits
+from tokenway_pipeline.protocols.servers import Rules, sglang
 
 
 def _whole_number(value: Any) -> Any:
@@ -45,13 +46,22 @@ StopStrings = Annotated[
 ]
 
 
+# Gives a field of a body that nothing has checked, or None.
+Reader = Callable[[str], Any]
+
+
 class Body(BaseModel):
-    """A JSON object from a client. Null means unset, and undeclared fields are kept aside."""
+    """A JSON object from a client. Null means unset, and undeclared fields are kept aside.
+
+    The router honours a declared field itself. The tables class the other fields that it knows.
+    """
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
-    # Fields that only the engine's own HTTP server acts on, each with its default.
-    ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {}
+    # Which HTTP workers read a field. Unless it is declared too, no other worker can serve it.
+    ENGINE_FIELDS: ClassVar[Rules] = {}
+    # Fields that leave the output as it is, and have an effect that a gRPC worker does not give.
+    IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset()
     # Fields that ask for nothing in the output.
     INERT_FIELDS: ClassVar[frozenset[str]] = frozenset()
     # Fields in which null has a meaning of its own.
@@ -64,6 +74,11 @@ class Body(BaseModel):
             keep = cls.NULLABLE_FIELDS
             return {k: v for k, v in fields.items() if v is not None or k in keep}
         return fields
+
+    @classmethod
+    def for_http_worker(cls, read: Reader) -> dict[str, Any]:
+        """The fields to write over a relayed body, where the engines spell one differently."""
+        return {}
 
 
 class ModelFields(Body):
@@ -98,6 +113,12 @@ class SamplingFields(Body):
     structural_tag: str | dict[str, Any] | None = None
     custom_params: dict[str, Any] | None = None
 
+    @classmethod
+    def for_http_worker(cls, read: Reader) -> dict[str, Any]:
+        if read("top_p") == 0:
+            return {"top_p": 1.0, "top_k": 1}
+        return {"top_k": -1} if read("top_k") == 0 else {}
+
 
 class TrainerFields(Body):
     """The outputs that RL trainers ask for. docs/rl.md describes them."""
@@ -117,19 +138,4 @@ class TrainerFields(Body):
     return_flat_raw_sampling_mask_b64: bool | None = None
 
 
-# On all three routes.
-SHARED_ENGINE_FIELDS: Mapping[str, Any] = {
-    "session_params": None,
-    "custom_logit_processor": None,
-    "watermark": None,
-    "extra_key": None,
-    "cache_salt": None,
-    "bootstrap_host": None,
-    "bootstrap_port": None,
-    "bootstrap_room": None,
-    "routed_dp_rank": None,
-    "data_parallel_rank": None,
-    "disagg_prefill_dp_rank": None,
-    "images_config": None,
-    "mm_processor_kwargs": None,
-}
+TRAINER_FIELDS = sglang(**dict.fromkeys(TrainerFields.model_fields, False))

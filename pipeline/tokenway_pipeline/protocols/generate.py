@@ -1,21 +1,27 @@
 """SGLang's `/generate`."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenway_pipeline.protocols.common import (
-    SHARED_ENGINE_FIELDS,
     Count,
     CountOrOff,
     Int,
     ModelFields,
+    Reader,
     SamplingFields,
     Texts,
     TokenIdBatch,
     TokenIds,
     TrainerFields,
+)
+from tokenway_pipeline.protocols.servers import (
+    SGLANG_FIELDS,
+    VLLM_SAMPLING,
+    Rules,
+    no_engine,
+    sglang,
 )
 
 
@@ -25,10 +31,12 @@ class SamplingParams(SamplingFields):
     stream_interval: Annotated[Count, Field(ge=1)] | None = None
     sampling_seed: Int | None = None
 
-    ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {
-        "stop_regex": None,
-        "beam_width": 1,
-        "watermark": None,
+    ENGINE_FIELDS: ClassVar[Rules] = {
+        **no_engine(**VLLM_SAMPLING),
+        **sglang("stop_regex", "watermark", beam_width=1),
+        # SGLang works these out itself, and takes them from a client too.
+        **sglang("stop_strs", "stop_regex_strs", stop_str_max_len=0, stop_regex_max_len=0),
+        **sglang(is_normalized=False, ebnf_full_assistant=False),
     }
     # As in SGLang, an explicit null runs to the end of the context.
     NULLABLE_FIELDS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})
@@ -50,25 +58,34 @@ class GenerateRequest(ModelFields, TrainerFields):
     return_text_in_logprobs: bool = False
     require_reasoning: bool = False
 
-    ENGINE_FIELDS: ClassVar[Mapping[str, Any]] = {
-        **SHARED_ENGINE_FIELDS,
-        "input_embeds": None,
-        "image_data": None,
-        "video_data": None,
-        "audio_data": None,
-        "positional_embed_overrides": None,
-        "token_ids_logprob_rows": None,
-        "token_indices_to_pool": None,
-        "multi_item_delimiter_indices": None,
-        "bidir_prefix_len": -1,
-        "decision_layout": None,
-        "lora_id": None,
-        "max_thinking_tokens": None,
-        "return_entropy": False,
-        "return_bytes": False,
-        "background": False,
+    ENGINE_FIELDS: ClassVar[Rules] = {
+        **SGLANG_FIELDS,
+        **no_engine(**VLLM_SAMPLING),
+        **sglang("cache_salt", "lora_id", "max_thinking_tokens", background=False),
+        **sglang("input_embeds", "positional_embed_overrides", "decision_layout"),
+        **sglang("token_ids_logprob_rows", "token_indices_to_pool", "multi_item_delimiter_indices"),
+        **sglang(bidir_prefix_len=-1, return_entropy=False, return_bytes=False),
+        **sglang("image_data", "video_data", "audio_data", "mm_processor_kwargs"),
+        **sglang("image_max_dynamic_patch", "video_max_dynamic_patch"),
+        **sglang("encoder_urls", "encoder_handoff", "num_items_assigned"),
+        **sglang("bootstrap_pair_key", "decode_tp_size", need_wait_for_mm_inputs=False),
     }
+    IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset(
+        {"priority", "session_id", "conversation_id", "routing_key", "kv_hints"}
+        | {"log_metrics", "no_logs", "custom_labels", "external_trace_header"}
+        | {"received_time", "http_worker_ipc"}
+        | {"modalities", "mm_hashes", "mm_content_hashes", "mm_routing_labels"}
+    )
     INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"user", "metadata", "store"})
+
+    @classmethod
+    def for_http_worker(cls, read: Reader) -> dict[str, Any]:
+        def rewrite(one: Any) -> Any:
+            return one | SamplingParams.for_http_worker(one.get) if isinstance(one, dict) else one
+
+        given = read("sampling_params")
+        params = list(map(rewrite, given)) if isinstance(given, list) else rewrite(given)
+        return {} if params == given else {"sampling_params": params}
 
 
 class StopFinish(BaseModel):

@@ -111,9 +111,10 @@ def _schemas() -> Json:
         if fields := schemas.get(body.__name__, {}).get("properties"):
             for name in body.ENGINE_FIELDS:
                 fields.setdefault(
-                    name, {"description": "Passed on to an HTTP worker, else refused."}
+                    name,
+                    {"description": "Passed on to an HTTP worker that reads it, else refused."},
                 )
-            for name in sorted(body.INERT_FIELDS):
+            for name in sorted(body.INERT_FIELDS | body.IGNORED_FIELDS):
                 fields.setdefault(name, {"description": "Does not affect the output."})
     return schemas
 
