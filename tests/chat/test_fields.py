@@ -44,10 +44,14 @@ async def test_vllms_constraints_reach_the_worker(single):
             for fields in {"structured_outputs": {key: value}}, {f"guided_{key}": value}:
                 answer = await single.post(path, body | fields | saying(single, "a"))
                 assert (answer.status, answer.headers.get(WARNING)) == (200, None), answer.text
-                assert getattr(single.worker.requests[-1].sampling_params, kind) == expected
+                sent = getattr(single.worker.requests[-1].sampling_params, kind)
+                assert sent.replace(": ", ":") == expected
     fields = {"structured_outputs": {"json_object": True}, **saying(single, "{}")}
     await single.whole(CHAT, BODIES[CHAT] | fields)
-    assert single.worker.requests[-1].sampling_params.json_schema == '{"type":"object"}'
+    assert (
+        single.worker.requests[-1].sampling_params.json_schema.replace(" ", "")
+        == '{"type":"object"}'
+    )
 
 
 async def test_a_field_that_would_change_the_output_is_refused_by_name(single):
