@@ -6,14 +6,44 @@ from base64 import b64decode
 from typing import Any
 
 import aiohttp
+import grpc
+from google.protobuf.json_format import ParseDict
 
 from sglang_check.cases import Case
+from sglang_check.scheduler_log import SchedulerLog
+from sglang_check.servers import Urls
+from tokenway.v1 import inference_pb2
+from tokenway.v1.inference_pb2_grpc import InferenceStub
 
 _FLUSH_SECONDS = 60
 
 
-async def ask(session: aiohttp.ClientSession, url: str, case: Case) -> dict[str, Any]:
-    await _flush_cache(session, url)
+async def ask(
+    session: aiohttp.ClientSession, urls: Urls, case: Case, log: SchedulerLog
+) -> dict[str, Any]:
+    for url in urls.caches or [urls.router]:
+        await _flush_cache(session, url)
+    log.take()
+    if case.door_method and urls.door:
+        answer = await _ask_door(urls.door, case.door_method, case.body)
+    else:
+        answer = await _ask_over_http(session, urls.router, case)
+    if answer["status"] != 200:
+        return answer
+    return ({"status": 200} if case.is_sampled else answer) | {"scheduler": log.take()}
+
+
+async def _ask_door(address: str, method: str, body: dict[str, Any]) -> dict[str, Any]:
+    request = ParseDict(body, getattr(inference_pb2, f"{method}Request")())
+    async with grpc.aio.insecure_channel(address) as channel:
+        try:
+            await getattr(InferenceStub(channel), method)(request)
+        except grpc.aio.AioRpcError as error:
+            return {"status": error.code().name, "error": error.details()}
+    return {"status": 200}
+
+
+async def _ask_over_http(session: aiohttp.ClientSession, url: str, case: Case) -> dict[str, Any]:
     async with session.post(url + case.path, json=case.body) as response:
         if response.status != 200:
             return {"status": response.status, "error": await response.text()}

@@ -9,7 +9,7 @@ from tokenway_pipeline.model.tokenizer import Tokenizer
 MODEL_NAME = "model"
 PROMPT = "The capital of France is"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_MESSAGES = [{"role": "user", "content": "Name three colours."}]
+MESSAGES = [{"role": "user", "content": "Name three colours."}]
 _SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 _EXTENSION_FIELDS = ["return_routed_experts", "return_hidden_states", "return_sampling_mask"]
 _LOGPROBS = {"return_logprob": True}
@@ -21,12 +21,22 @@ class Case:
     path: str
     body: dict[str, Any]
     is_aborted: bool = False
+    is_sampled: bool = False
+    """Its reply is chance, so only the scheduler's settings are compared."""
+    is_only_relayed: bool = False
+    door_method: str | None = None
+    """The call of the router's gRPC door that takes `body`, in place of `path`."""
+
+    def applies_to(self, run: str) -> bool:
+        return not self.is_only_relayed or run in ("http", "engine-http-port")
 
     def field_to_refuse(self, run: str) -> str | None:
         """A field that the workers of this run cannot honour, so that the router must name it."""
         lacks = {
             "grpc": _EXTENSION_FIELDS,
             "grpc-pair": _EXTENSION_FIELDS,
+            "grpc-v1": _EXTENSION_FIELDS,
+            "grpc-v1-pair": _EXTENSION_FIELDS,
             "extended-pair": ["return_hidden_states"],
             "http-pair": ["n"],
         }
@@ -118,7 +128,7 @@ def _completion_bodies(said: list[int], stop: str) -> dict[str, Any]:
 
 def _chat_bodies(eos: dict[str, int]) -> dict[str, Any]:
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
-    unfinished = [*_MESSAGES, {"role": "assistant", "content": "Red,"}]
+    unfinished = [*MESSAGES, {"role": "assistant", "content": "Red,"}]
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}
     bodies = {
         "text": {},
@@ -129,7 +139,7 @@ def _chat_bodies(eos: dict[str, int]) -> dict[str, Any]:
         "schema": {"response_format": schema},
         "samples": {"n": 2, "max_tokens": 2},
     }
-    common = {"model": MODEL_NAME, "messages": _MESSAGES, "temperature": 0, "max_tokens": 4}
+    common = {"model": MODEL_NAME, "messages": MESSAGES, "temperature": 0, "max_tokens": 4}
     return {name: common | body for name, body in bodies.items()}
 
 

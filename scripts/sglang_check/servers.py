@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +15,9 @@ from benchmark.errors import BenchmarkError
 from benchmark.processes import LOOPBACK, Process, free_port
 
 from sglang_check.cases import MODEL_NAME
+from sglang_check.scheduler_log import SchedulerLog
 
-Way = Literal["http", "grpc", "extended"]
+Way = Literal["http", "grpc", "grpc-v1", "extended"]
 
 ROOT = Path(__file__).resolve().parents[2]
 _START_SECONDS = 900
@@ -38,9 +39,9 @@ _ENVIRONMENT = {
     "SGLANG_HOST_IP": LOOPBACK,
     "MC_TCP_BIND_ADDRESS": LOOPBACK,
     "SGLANG_ENABLE_DISAGG_SAMPLING_MASK": "1",
-    # The worker is this checkout's, whichever one the environment was built from.
-    "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("pipeline", "router")),
 }
+# The worker is this checkout's, whichever one the environment was built from.
+_SOURCES = [ROOT / part for part in ("pipeline", "router", "scripts")]
 
 
 @dataclass(frozen=True)
@@ -48,31 +49,44 @@ class Setup:
     python: Path
     model: Path
     has_experts: bool
+    scheduler_log: SchedulerLog
 
 
 @dataclass(frozen=True)
 class Urls:
     engine: str
+    """Its HTTP port, where it has one."""
     router: str
+    door: str | None
+    caches: list[str]
+    """The engines whose caches the router cannot flush."""
 
 
 @asynccontextmanager
 async def serving(
-    session: aiohttp.ClientSession, setup: Setup, way: Way, *, pair: bool
+    session: aiohttp.ClientSession,
+    setup: Setup,
+    way: Way,
+    flags: Sequence[str],
+    *,
+    pair: bool = False,
 ) -> AsyncIterator[Urls]:
     with ExitStack() as stack:
-        processes, urls = [], {}
+        processes, urls, engines = [], {}, []
         for role in ("prefill", "decode") if pair else ("null",):
             port = next(p for p in iter(free_port, None) if p <= _HIGHEST_ENGINE_PORT)
-            command = _engine_command(setup, way, role, port)
+            http_port = port if way == "http" else free_port()
+            engines.append(f"http://{LOOPBACK}:{http_port}")
+            command = [*_engine_command(setup, way, role, port, http_port), *flags]
             processes.append(stack.enter_context(Process(f"the engine ({role})", command)))
             urls[role] = f"{'http' if way == 'http' else 'grpc'}://{LOOPBACK}:{port}"
         workers = ["--worker-urls", urls.get("null")]
         if pair:
             workers = ["--pd-disaggregation", *(f"--{role}={url}" for role, url in urls.items())]
-        port = free_port()
+        port, door = free_port(), free_port()
         serve = [sys.executable, "-m", "tokenway", "serve", "--worker-startup-check-interval=1"]
-        serve += [f"--port={port}", f"--prometheus-port={free_port()}", *workers]
+        serve += [f"--port={port}", f"--grpc-port={door}", f"--prometheus-port={free_port()}"]
+        serve += workers
         router, url = stack.enter_context(Process("the router", serve)), f"http://{LOOPBACK}:{port}"
 
         async def is_ready() -> bool:
@@ -86,19 +100,27 @@ async def serving(
                 return False
 
         await router.wait_until(is_ready, _START_SECONDS)
-        yield Urls(urls["decode" if pair else "null"], url)
+        yield Urls(engines[-1], url, f"{LOOPBACK}:{door}", engines if way == "grpc-v1" else [])
 
 
-def _engine_command(setup: Setup, way: Way, role: str, port: int) -> list[object]:
-    python = ["env", *(f"{name}={value}" for name, value in _ENVIRONMENT.items()), setup.python]
+def _engine_command(setup: Setup, way: Way, role: str, port: int, http_port: int) -> list[object]:
+    log = setup.scheduler_log
+    environment = _ENVIRONMENT | log.environment
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [*_SOURCES, log.folder]))
+    environment["SGLANG_RUST_SERVER"] = str(int(way == "grpc-v1"))
+    python = ["env", *(f"{name}={value}" for name, value in environment.items()), setup.python]
     shared = [f"--model-path={setup.model}", f"--served-model-name={MODEL_NAME}"]
-    shared += [f"--host={LOOPBACK}", f"--port={port}", f"--disaggregation-mode={role}"]
+    shared += [f"--host={LOOPBACK}", f"--disaggregation-mode={role}"]
     shared += [f"--disaggregation-bootstrap-port={free_port()}"]
     own = [*_FLAGS, *(() if shutil.which("nvidia-smi") else _CPU_FLAGS)]
     if setup.has_experts:
         own.append("--enable-return-routed-experts")
     if way == "extended":
+        shared += [f"--port={port}", f"--engine-http-port={http_port}"]
         return [*python, "-m", "tokenway", "worker", "--engine=sglang", *shared, "--", *own]
-    if way == "grpc":
-        own += ["--grpc-mode", f"--smg-http-sidecar-port={free_port()}"]
+    own += {
+        "http": [f"--port={port}"],
+        "grpc": [f"--port={port}", "--grpc-mode", f"--smg-http-sidecar-port={http_port}"],
+        "grpc-v1": [f"--port={http_port}", f"--grpc-port={port}", "--incremental-streaming-output"],
+    }[way]
     return [*python, "-m", "sglang.launch_server", *shared, *own]
