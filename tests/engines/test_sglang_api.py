@@ -12,6 +12,8 @@ from pathlib import Path
 
 import grpc
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from tests.support.clusters import CHAT, HELLO
 from tests.support.routing import join
@@ -26,10 +28,16 @@ class Replay:
     def __init__(self, recording):
         self.cases = recording["cases"]
         self.controls = {name: b64decode(text) for name, text in recording["controls"].items()}
+        self.set_http_port(0)  # The recorded one is nobody's here.
         self.answers = []
         self.requests = []
         self.aborts = []
         self.url = None
+
+    def set_http_port(self, port):
+        info = pb.ServerInfo.FromString(self.controls["GetServerInfo"])
+        info.port, self.instance_id = port, info.instance_id
+        self.controls["GetServerInfo"] = info.SerializeToString()
 
     def play(self, name):
         self.answers = [b64decode(answer) for answer in self.cases[name]["answers"]]
@@ -150,6 +158,41 @@ async def test_a_chats_sampling_defaults_come_from_the_files(start, tiny_model, 
         await cluster.whole(CHAT, {"messages": HELLO, "top_k": 3})
     sent = [request.sampling_params.one for request in replay.requests]
     assert [(one.temperature, one.top_k, one.top_p) for one in sent] == [(1, 3, 1), (0.5, 3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("reported", "top_k"),
+    [
+        ({"sampling_defaults": "model"}, 20),
+        ({"sampling_defaults": "openai"}, -1),
+        ({"sampling_defaults": "openai", "instance_id": "another server's"}, 20),
+    ],
+)
+async def test_the_flags_that_the_protocol_lacks_come_from_the_http_port(
+    start, tiny_model, tmp_path, caplog, reported, top_k
+):
+    async def server_info(_):
+        return web.json_response({"instance_id": replay.instance_id} | reported)
+
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"top_k": 20}')
+    cluster = await start(count=0, tokenizer_path=str(model))
+    app = web.Application()
+    app.router.add_get("/server_info", server_info)
+    async with replaying("incremental") as replay, TestServer(app) as http:
+        replay.set_http_port(http.port)
+        await join(cluster, replay)
+        replay.play("ids")
+        await cluster.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]})
+    assert replay.requests[0].sampling_params.one.top_k == top_k
+    assert ("--sampling-defaults model" in caplog.text) == ("instance_id" in reported)
+
+
+async def test_another_model_on_the_port_is_described_anew(served):
+    cluster, replay = served
+    [member] = cluster.router.registry.members
+    replay.controls["GetModelInfo"] = pb.ModelInfo(model_path="other").SerializeToString()
+    assert (await member.adapter.describe(member.description)).model_name == "other"
 
 
 async def test_both_legs_of_a_pair_get_the_same_room(start, tiny_model):

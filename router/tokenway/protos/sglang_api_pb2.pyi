@@ -212,7 +212,7 @@ class ModelInfo(_message.Message):
     def __init__(self, model_path: _Optional[str] = ..., served_model_name: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., preferred_sampling_params: _Optional[str] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class ServerInfo(_message.Message):
-    __slots__ = ("max_context_length", "max_total_num_tokens", "incremental_streaming_output", "disaggregation_mode", "deployment_info", "skip_tokenizer_init", "num_reserved_tokens")
+    __slots__ = ("max_context_length", "max_total_num_tokens", "port", "incremental_streaming_output", "disaggregation_mode", "deployment_info", "skip_tokenizer_init", "num_reserved_tokens", "instance_id")
     class Deployment(_message.Message):
         __slots__ = ("disaggregation_bootstrap_port",)
         DISAGGREGATION_BOOTSTRAP_PORT_FIELD_NUMBER: _ClassVar[int]
@@ -220,19 +220,23 @@ class ServerInfo(_message.Message):
         def __init__(self, disaggregation_bootstrap_port: _Optional[int] = ...) -> None: ...
     MAX_CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
     INCREMENTAL_STREAMING_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     DISAGGREGATION_MODE_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_INFO_FIELD_NUMBER: _ClassVar[int]
     SKIP_TOKENIZER_INIT_FIELD_NUMBER: _ClassVar[int]
     NUM_RESERVED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     max_context_length: int
     max_total_num_tokens: int
+    port: int
     incremental_streaming_output: bool
     disaggregation_mode: str
     deployment_info: ServerInfo.Deployment
     skip_tokenizer_init: bool
     num_reserved_tokens: int
-    def __init__(self, max_context_length: _Optional[int] = ..., max_total_num_tokens: _Optional[int] = ..., incremental_streaming_output: _Optional[bool] = ..., disaggregation_mode: _Optional[str] = ..., deployment_info: _Optional[_Union[ServerInfo.Deployment, _Mapping]] = ..., skip_tokenizer_init: _Optional[bool] = ..., num_reserved_tokens: _Optional[int] = ...) -> None: ...
+    instance_id: str
+    def __init__(self, max_context_length: _Optional[int] = ..., max_total_num_tokens: _Optional[int] = ..., port: _Optional[int] = ..., incremental_streaming_output: _Optional[bool] = ..., disaggregation_mode: _Optional[str] = ..., deployment_info: _Optional[_Union[ServerInfo.Deployment, _Mapping]] = ..., skip_tokenizer_init: _Optional[bool] = ..., num_reserved_tokens: _Optional[int] = ..., instance_id: _Optional[str] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()

@@ -27,6 +27,7 @@ class GrpcChannel:
     """Each `method` is a whole path, like `/package.Service/Method`."""
 
     def __init__(self, endpoint: Endpoint, transport: str) -> None:
+        self.endpoint = endpoint
         self.streams = TRANSPORTS[transport](endpoint)  # for what carries tokens
         self.control = GrpcioTransport(endpoint)
         self._unawaited = BackgroundCalls()

@@ -1,11 +1,13 @@
 """A worker that speaks `sglang.api.v1`."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
 from tokenway.backends import sglang_settings as settings
 from tokenway.backends.adapter import Description
 from tokenway.backends.grpc_shared.channel import GrpcChannel
+from tokenway.backends.http_shared.channel import HttpChannel
 from tokenway.backends.sglang_api.call import SERVICE, GenerateCall
 from tokenway.backends.sglang_api.requests import encode_request
 from tokenway.protos import sglang_api_pb2 as pb
@@ -14,8 +16,11 @@ from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile
 
-# The server does not say which grammar backend it has, so this is its default.
-_TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS, Feature.XGRAMMAR})
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS})
+# A port that drops what is sent to it must not hold the worker up for long.
+_HTTP_CONNECT_SECONDS = 2.0
 
 
 class SglangApiAdapter:
@@ -51,7 +56,10 @@ class SglangApiAdapter:
         sizes = (server.max_context_length, server.max_total_num_tokens)
         size = min(filter(None, sizes), default=0)
         self._context_length = settings.positive(size - server.num_reserved_tokens)
-        features = frozenset() if server.skip_tokenizer_init else _TOKENIZER_FEATURES
+        flags = await self._launch_flags(server)
+        grammars = _TOKENIZER_FEATURES | settings.grammar_features(flags)
+        features = frozenset() if server.skip_tokenizer_init else grammars
+        uses_files = flags.get("sampling_defaults") != "openai"
         return Description(
             model_name=name,
             model_path=info.model_path,
@@ -69,9 +77,9 @@ class SglangApiAdapter:
                 max_prompt_length=settings.positive(size - settings.PROMPT_MARGIN),
                 bootstrap_port=server.deployment_info.disaggregation_bootstrap_port or None,
                 cache_tokens=server.max_total_num_tokens or None,
+                prefill_batch=settings.positive(flags.get("chunked_prefill_size")),
             ),
-            # The protocol does not tell of --sampling-defaults openai.
-            chat_defaults_in_files=settings.MODEL_DEFAULTS,
+            chat_defaults_in_files=settings.MODEL_DEFAULTS if uses_files else (),
         )
 
     async def check_health(self, timeout: float) -> None:
@@ -90,6 +98,28 @@ class SglangApiAdapter:
 
     async def abort_all(self) -> None:
         """Each request has been aborted by its own id."""
+
+    async def _launch_flags(self, server: pb.ServerInfo) -> dict[str, Any]:
+        """The protocol leaves most of them out, but the same server tells them over HTTP."""
+        own = self._channel.endpoint
+        endpoint = replace(own, port=server.port, connect_timeout=_HTTP_CONNECT_SECONDS)
+        http = HttpChannel(endpoint, "/health", passes_credentials=False)
+        try:
+            flags = await http.first_answer("/server_info") if server.port else {}
+        except WorkerError:
+            flags = {}
+        finally:
+            await http.close()
+        # Behind a mapping of ports, that one can be another server's.
+        if flags.get("instance_id") == server.instance_id:
+            return flags
+        logger.warning(
+            "%s does not answer on its HTTP port, %d, so it is taken to have "
+            "--sampling-defaults model and --grammar-backend xgrammar",
+            own.authority,
+            server.port,
+        )
+        return {}
 
     def _send_abort(self, request_id: str) -> None:
         self._channel.send(SERVICE + "Abort", pb.AbortRequest(rid=request_id))
