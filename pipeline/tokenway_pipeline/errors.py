@@ -62,6 +62,14 @@ class StallError(WorkerError):
         super().__init__(504, f"the worker sent nothing for {seconds:g} s")
 
 
+class EngineTimeoutError(WorkerError):
+    """The engine's own time limit ended a request that was waiting there. The worker is well."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(504, message)
+        self.waited = 0.0  # for a first token, with the tries before that ended like this
+
+
 class RelayedError(WorkerError):
     """An HTTP worker's own error response, which the client gets as it is."""
 

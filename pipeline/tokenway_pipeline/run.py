@@ -70,7 +70,7 @@ class Pipeline:
                         call = build(placement, reply.is_stream, self.time_limits, trace)
                         watch.lap("building")
                         sink = sink or process(placement.job, reply)
-                        await dispatch(call, sink, ticket, self.time_limits)
+                        await dispatch(call, sink, ticket, self.time_limits, attempts.waited)
                     except WorkerError as error:
                         sink = sink or process(placement.job, reply)
                         watch.lap_dispatch(sink.seconds, error)

@@ -16,7 +16,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from tests.support.clusters import CHAT, HELLO
-from tests.support.routing import join
+from tests.support.routing import join, targets
 from tests.support.simulators import until
 from tokenway.protos import sglang_api_pb2 as pb
 
@@ -32,6 +32,7 @@ class Replay:
         self.answers = []
         self.requests = []
         self.aborts = []
+        self.timeouts = []  # For each call to come, the answers that it gets before it times out.
         self.url = None
 
     def set_http_port(self, port):
@@ -43,8 +44,13 @@ class Replay:
         self.answers = [b64decode(answer) for answer in self.cases[name]["answers"]]
         return self.cases[name]
 
-    async def generate(self, request, _):
+    async def generate(self, request, context):
         self.requests.append(pb.Request.FromString(request))
+        if self.timeouts:
+            for answer in self.timeouts.pop(0):
+                yield answer
+            await asyncio.sleep(0.01)
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "Stream chunk timed out")
         for answer in self.answers:
             if pb.Item.FromString(answer).error.error.code == 499:
                 await until(lambda: self.requests[-1].rid.one in self.aborts)
@@ -127,6 +133,58 @@ async def test_a_stream_that_breaks_off_is_an_error(served):
     for answers in [], [b"\xff"]:
         replay.answers = answers
         assert (await cluster.post("/generate", body)).status == 502
+
+
+@pytest.mark.parametrize("roles", [["regular"], ["prefill", "decode"]])
+async def test_the_servers_own_timeout_costs_no_retry_and_no_health(start, tiny_model, roles):
+    cluster = await start(
+        count=0,
+        tokenizer_path=str(tiny_model),
+        pd_disaggregation=len(roles) > 1,
+        disable_retries=True,
+        cb_failure_threshold=1,
+    )
+    async with replaying("incremental") as first, replaying("incremental") as second:
+        for replay, role in zip((first, second), roles, strict=False):
+            case = replay.play("ids")
+            await cluster.post("/workers", {"url": replay.url, "worker_type": role})
+        await until(cluster.router.registry.is_ready)
+        first.timeouts = [[]] * 60
+        second.timeouts = [[]] * 60
+        asked = [cluster.whole("/generate", case["body"]) for _ in range(12)]
+        replies = await asyncio.gather(*asked)
+    assert [reply["output_ids"] for reply in replies] == [case["http"][1]["output_ids"]] * 12
+    assert len(first.requests) > 60
+
+
+async def test_our_limit_for_a_first_token_spans_the_servers_timeouts(start, tiny_model):
+    cluster = await start(
+        count=0, tokenizer_path=str(tiny_model), first_token_timeout_secs=0.5, disable_retries=True
+    )
+    async with replaying("incremental") as replay:
+        await join(cluster, replay)
+        replay.timeouts = [[]] * 1000
+        answer = await cluster.post("/generate", replay.play("ids")["body"])
+    assert (answer.status, answer.error["message"]) == (504, "the worker sent nothing for 0.5 s")
+    assert 1 < len(replay.requests) <= 51
+
+
+async def test_a_timeout_within_the_output_resumes_it_or_names_the_flag(start, tiny_model):
+    cluster = await start(count=0, tokenizer_path=str(tiny_model), disable_retries=True)
+    async with replaying("incremental") as replay:
+        await join(cluster, replay)
+        body = replay.play("ids")["body"]
+        said = list(pb.Item.FromString(replay.answers[0]).frame.output_ids.ids)
+        replay.timeouts = [replay.answers[:1]] * 2
+        reply = await cluster.whole("/generate", body)
+        assert list(replay.requests[2].input_ids.one.ids) == body["input_ids"] + said * 2
+        assert reply["meta_info"]["resumed"] == 2
+
+        replay.timeouts = [replay.answers[:1]]
+        penalised = body | {"sampling_params": {"repetition_penalty": 1.5}}
+        answer = await cluster.post("/generate", penalised)
+    assert (answer.status, "--grpc-response-timeout-secs" in answer.text) == (504, True)
+    assert [target.health.failures for target in targets(cluster)] == [0]
 
 
 async def test_the_limits_are_the_servers_and_the_rest_is_refused_by_name(served):

@@ -8,9 +8,11 @@ from tokenway_pipeline.settings import TimeLimits
 from tokenway_pipeline.traffic import Ticket
 
 
-async def dispatch(call: Call, into: Sink, ticket: Ticket, limits: TimeLimits) -> None:
+async def dispatch(
+    call: Call, into: Sink, ticket: Ticket, limits: TimeLimits, waited: float
+) -> None:
     """Returns when the job's output is complete. However it ends, no leg is left running."""
-    attempt = Attempt(call, into, limits)
+    attempt = Attempt(call, into, limits, waited)
     ticket.listeners.append(attempt.abort)
     try:
         for leg in call.legs[:1] if call.in_sequence else call.legs:

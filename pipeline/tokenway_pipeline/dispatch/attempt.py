@@ -8,7 +8,7 @@ from typing import Protocol
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.engine_http import RelayBackend
-from tokenway_pipeline.errors import StallError, TokenwayError, WorkerError
+from tokenway_pipeline.errors import EngineTimeoutError, StallError, TokenwayError, WorkerError
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.settings import TimeLimits
@@ -29,6 +29,7 @@ class OpenLeg(Protocol):
 
 class Attempt:
     __slots__ = (
+        "_began",
         "_call",
         "_ending_at",
         "_limits",
@@ -42,19 +43,21 @@ class Attempt:
         "waiting",
     )
 
-    def __init__(self, call: Call, sink: Sink, limits: TimeLimits) -> None:
+    def __init__(self, call: Call, sink: Sink, limits: TimeLimits, waited: float) -> None:
+        """`waited` is how much of the time for a first token is already spent."""
         self.sink = sink
         self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.open: list[OpenLeg] = []
         self.waiting = call.legs[1] if call.in_sequence else None  # until prefill has finished
         self.aborted = False
         self.has_output = False
-        self.heard = perf_counter()
+        self.heard = self._began = perf_counter() - waited
         self._call = call
         self._limits = limits
         self._ending_at: float | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._check_clock_in(min(limits.first_token, limits.between_tokens, self._request_time()))
+        patience = min(limits.first_token - waited, limits.between_tokens)
+        self._check_clock_in(min(patience, self._request_time()))
 
     def abort(self, part_id: str | None = None) -> None:
         """End early, and keep what the workers have made so far."""
@@ -108,7 +111,10 @@ class Attempt:
             if not self.open:
                 self._settle()
             return
-        leg.blame(error)
+        if not isinstance(error, EngineTimeoutError):
+            leg.blame(error)
+        elif not self.has_output:
+            error.waited = perf_counter() - self._began
         self._settle(None if self.sink.has_everything() else error)
 
     def crashed(self, error: Exception) -> None:

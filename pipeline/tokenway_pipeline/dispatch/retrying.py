@@ -6,7 +6,7 @@ import random
 from time import perf_counter
 from typing import Self
 
-from tokenway_pipeline.errors import StallError, WorkerError
+from tokenway_pipeline.errors import EngineTimeoutError, StallError, WorkerError
 from tokenway_pipeline.fleet import Worker, can_serve
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.processing.sink import Sink
@@ -20,6 +20,7 @@ _BUDGET_SHARE = 0.2
 _BUDGET_FLOOR = 3
 # A job that ran this long before its worker died did not kill it, and starts its count anew.
 _INNOCENT_AFTER_SECONDS = 60.0
+_TIME_LIMITS = (StallError, EngineTimeoutError)
 
 
 class Retries:
@@ -50,12 +51,14 @@ class Attempts:
         "failed",
         "failed_at",
         "job",
+        "waited",
     )
 
     def __init__(self, job: Job, retries: Retries) -> None:
         self.job = self._original = job
         self.failed: dict[Worker, int] = {}
         self.failed_at = 0.0
+        self.waited = 0.0  # for a first token, in tries that the engine gave up on
         self._retries = retries
         self._count = 0
         self._charged = False
@@ -79,20 +82,25 @@ class Attempts:
 
     def recover(self, error: WorkerError, sink: Sink) -> Sink | None:
         """The sink to go on with, or None to start afresh. Raises the error if neither is right."""
-        self.failed_at = perf_counter()
         for worker in self.job.pool.workers:
             if worker.url in error.worker_urls:  # With all its ranks.
                 self.failed[worker] = self.failed.get(worker, 0) + 1
         rest = sink.remainder()
         if rest is not None and perf_counter() - self._began > _INNOCENT_AFTER_SECONDS:
             self._count = 0
-        self._count += 1
+        if isinstance(error, EngineTimeoutError):
+            self.waited = error.waited
+            # Our own limits bound a wait that the engine cut short, unless output was lost with it.
+            self._count += rest is None and bool(sink.new_ids())
+        else:
+            self.failed_at, self.waited = perf_counter(), 0.0
+            self._count += 1
         if not error.is_transient or self._count >= self._retries.settings.max_attempts:
             raise error
         if rest is not None and (sink.has_shown or self._has_sound_worker(rest)):
             self.job, kept = rest, sink
         # A stalled job has waited out a time limit, so it floods nobody.
-        elif not sink.has_shown and (isinstance(error, StallError) or self._within_budget()):
+        elif not sink.has_shown and (isinstance(error, _TIME_LIMITS) or self._within_budget()):
             self.job, kept = _for_another_try(self._original), None
         else:
             raise error

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterable
 
 from google.protobuf.message import DecodeError
+from grpc import StatusCode
 
 from tokenway.backends.grpc_shared.call import GrpcCall
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos import sglang_api_pb2 as pb
 from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.errors import EngineTimeoutError, WorkerError
 
 SERVICE = "/sglang.api.v1.SglangService/"
 _GENERATE = SERVICE + "Generate"
 # The server reports an abort as this failure, whoever asked for it.
 _ABORTED = 499
+# How it ends a call whose next message, the first included, takes longer than it will wait.
+_TIMED_OUT = (StatusCode.DEADLINE_EXCEEDED, "Stream chunk timed out")
 _parse = pb.Item.FromString
 
 
@@ -65,6 +68,13 @@ class GenerateCall(GrpcCall):
         if is_last:
             self._listener.on_prompt(meta.cached_tokens, None, meta.weight_version)
             self._report(_read_finish(meta))
+
+    def _ended_unfinished(self, code: StatusCode, details: str) -> None:
+        if (code, details) == _TIMED_OUT:
+            message = "the worker's wait for output ran out; raise --grpc-response-timeout-secs"
+            self._listener.on_error(EngineTimeoutError(message))
+        else:
+            super()._ended_unfinished(code, details)
 
     def _report_prompt(self, meta: pb.Meta) -> None:
         logprobs = None
