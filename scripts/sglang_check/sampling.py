@@ -54,7 +54,7 @@ def sampling_cases() -> Iterator[Case]:
     for suffix, given in _GIVEN.items():
         generate = {"text": PROMPT, "sampling_params": {"max_new_tokens": 1, **given}}
         completion = named | {"prompt": PROMPT, "max_tokens": 1} | given
-        chat = named | {"messages": MESSAGES, "max_completion_tokens": 1} | given
+        chat = named | {"messages": MESSAGES, "max_tokens": 1} | given
         for route, path, body, method in (
             ("generate", "/generate", generate, "Generate"),
             ("completions", COMPLETIONS, completion, None),
