@@ -113,7 +113,7 @@ def _engine_command(setup: Setup, way: Way, role: str, port: int, http_port: int
     shared += [f"--host={LOOPBACK}", f"--disaggregation-mode={role}"]
     shared += [f"--disaggregation-bootstrap-port={free_port()}"]
     own = [*_FLAGS, *(() if shutil.which("nvidia-smi") else _CPU_FLAGS)]
-    if setup.has_experts:
+    if setup.has_experts and way != "grpc-v1":  # The Rust server refuses the flag.
         own.append("--enable-return-routed-experts")
     if way == "extended":
         shared += [f"--port={port}", f"--engine-http-port={http_port}"]
