@@ -17,8 +17,8 @@ from tokenway.config.sources.environment import ROUTER_PREFIX
 from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.options import ConfigError
 from tokenway.server import open_service
-from tokenway.stopping import Service, serve_until_signalled, stop_signals
-from tokenway.tuning import set_up_process
+from tokenway.server.lifecycle import Service, serve_until_signalled, stop_signals
+from tokenway.server.tuning import set_up_process
 
 DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
 

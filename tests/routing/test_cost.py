@@ -7,11 +7,11 @@ from functools import wraps
 import pytest
 
 from tokenway.config import RouterConfig
-from tokenway.policies import make_selector
 from tokenway.replay.settings import ReplaySettings
 from tokenway.replay.simulated import as_job, idle_pool, replay_simulated
 from tokenway.replay.simulated_time import SimulatedLoop
 from tokenway.replay.trace import Record, request_body
+from tokenway.server.policies import make_selector
 from tokenway_pipeline.selection.query import Query
 from tokenway_pipeline.traffic import Traffic
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import cast
 
 from tokenway.config import RouterConfig
-from tokenway.policies import make_selector
 from tokenway.replay.engine_model import EngineModel
 from tokenway.replay.playing import play
 from tokenway.replay.replicas import as_replicas
@@ -14,6 +13,7 @@ from tokenway.replay.results import Outcome, Result
 from tokenway.replay.settings import ReplaySettings
 from tokenway.replay.simulated_time import SimulatedLoop
 from tokenway.replay.trace import Record, request_body
+from tokenway.server.policies import make_selector
 from tokenway_pipeline.engine_http import RelayBackend
 from tokenway_pipeline.fleet import Pool, Role, Worker
 from tokenway_pipeline.health import Health

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import grpc
 
-from tokenway import grpc_listening
-from tokenway.grpc_listening import address as address
+from tokenway.api import grpc_listening
+from tokenway.api.grpc_listening import address as address
 from tokenway.workers.errors import StartupError
 
 _MAX_MESSAGE_BYTES = 256 << 20

@@ -8,9 +8,9 @@ import grpc
 
 from tokenway.api.grpc_door.service import add_inference
 from tokenway.api.grpc_door.standard import add_health, add_reflection
+from tokenway.api.grpc_listening import bind_server
 from tokenway.api.handlers import Handlers
 from tokenway.config import RouterConfig
-from tokenway.grpc_listening import bind_server
 from tokenway.options import ConfigError
 
 # For the statuses of the calls that have just ended.

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.scaling.one_router import SLOW
+from tests.peers.one_router import SLOW
 from tests.support.peers import Store
 from tests.support.simulators import simulator
 

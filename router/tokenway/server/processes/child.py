@@ -10,30 +10,31 @@ from tokenway.options import ConfigError
 from tokenway.peers import PARENT, Peers
 from tokenway.peers.bus import MessageBus
 from tokenway.peers.messages import Started
-from tokenway.processes.admission import Board, SharedCounter
-from tokenway.processes.pipe import Pipe
-from tokenway.processes.seat import Orders, Seat
-from tokenway.server import open_router
-from tokenway.stopping import serve_until_signalled
-from tokenway.tuning import set_up_process
+from tokenway.server import FromParent, open_router
+from tokenway.server.lifecycle import serve_until_signalled
+from tokenway.server.processes.admission import SharedCounter, SharedCounts
+from tokenway.server.processes.pipe import Pipe
+from tokenway.server.processes.slot import ChildArguments
+from tokenway.server.tuning import set_up_process
 
 
-def main(orders: Orders) -> None:
-    set_up_process(orders.config)
-    uvloop.run(_serve(orders))
+def main(arguments: ChildArguments) -> None:
+    set_up_process(arguments.config)
+    uvloop.run(_serve(arguments))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent may send one as it exits.
 
 
-async def _serve(orders: Orders) -> None:
-    config, bus = orders.config, MessageBus(orders.router, orders.process)
-    peers, parent = Peers(bus, orders.router_started), orders.router + PARENT
-    board = Board(orders.board, config.processes)
-    sockets = [socket.socket(fileno=descriptor) for descriptor in orders.sockets]
-    seat = Seat(peers, sockets, SharedCounter(config.admission_settings(), board, orders.seat))
-    pipe = await Pipe.open(socket.socket(fileno=orders.pipe), bus)
+async def _serve(arguments: ChildArguments) -> None:
+    config, bus = arguments.config, MessageBus(arguments.router, arguments.process)
+    peers, parent = Peers(bus, arguments.router_started), arguments.router + PARENT
+    counts = SharedCounts(arguments.counts, config.processes)
+    sockets = [socket.socket(fileno=descriptor) for descriptor in arguments.sockets]
+    counter = SharedCounter(config.admission_settings(), counts, arguments.slot)
+    from_parent = FromParent(peers, sockets, counter)
+    pipe = await Pipe.open(socket.socket(fileno=arguments.pipe), bus)
     pipe.closed.add_done_callback(lambda _: signal.raise_signal(signal.SIGINT))
     try:
-        async with peers.joined(has_peers=True), open_router(config, seat) as router:
+        async with peers.joined(has_peers=True), open_router(config, from_parent) as router:
             signals = _stop_signals()
             bus.send(Started(), parent)
             await serve_until_signalled(router, signals, config)

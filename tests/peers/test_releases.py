@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from tests.scaling import one_router
-from tests.scaling.one_router import listed, until_paused
+from tests.peers import one_router
+from tests.peers.one_router import listed, until_paused
 from tests.support.clusters import Cluster
 from tests.support.revisions import FIRST_RELEASE, export, router_of
 from tests.support.routing import route

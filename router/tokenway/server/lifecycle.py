@@ -1,13 +1,24 @@
-"""Turns signals into an orderly end."""
+"""A running router, and how signals bring it to an orderly end."""
 
 import asyncio
+import logging
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Protocol
 
+from tokenway.api.exchanges import OpenExchanges
+from tokenway.api.listening import Listener
 from tokenway.config import RouterConfig
+from tokenway.fleet.registry import Registry
+from tokenway_pipeline.run import Pipeline
+
+logger = logging.getLogger(__name__)
+
+# At the end of the grace period, and after Ctrl-C, for the aborted requests' last words.
+_FAREWELL_SECONDS = 2.0
 
 
 class Service(Protocol):
@@ -23,6 +34,38 @@ class Service(Protocol):
 
     async def stop(self) -> None:
         """Abort the open requests."""
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    """One that serves in this process."""
+
+    listener: Listener
+    grpc_port: int | None
+    metrics_url: str | None
+    registry: Registry
+    pipeline: Pipeline
+    exchanges: OpenExchanges
+
+    @property
+    def url(self) -> str:
+        return self.listener.url
+
+    async def is_ready(self) -> bool:
+        return self.registry.is_ready() and not self.exchanges.draining
+
+    async def stop(self) -> None:
+        self.pipeline.traffic.abort_all()
+        await self.drain(_FAREWELL_SECONDS)
+
+    async def drain(self, seconds: float | None) -> None:
+        if not self.exchanges.draining:
+            logger.info("finishing %d open requests", len(self.exchanges.clients))
+        self.exchanges.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.exchanges.until_closed()
+                await self.listener.until_flushed()
 
 
 @contextmanager

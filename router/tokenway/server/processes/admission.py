@@ -15,7 +15,7 @@ from tokenway_pipeline.settings import AdmissionSettings
 _POLL_SECONDS = 0.002
 
 
-class Board:
+class SharedCounts:
     """Numbers in a file that every process maps. The lock ends with a process that holds it."""
 
     def __init__(self, descriptor: int, processes: int) -> None:
@@ -33,56 +33,56 @@ class Board:
     def __exit__(self, *_: object) -> None:
         fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
-    def clear(self, seat: int) -> None:
-        self.active[seat], self.queued[seat], self.waiting_since[seat] = 0, 0, math.inf
+    def clear(self, slot: int) -> None:
+        self.active[slot], self.queued[slot], self.waiting_since[slot] = 0, 0, math.inf
 
 
 @contextmanager
-def new_board(processes: int) -> Iterator[Board]:
+def new_shared_counts(processes: int) -> Iterator[SharedCounts]:
     # A container's file system may be read-only.
     has_memory_files = hasattr(os, "memfd_create")
-    with open(os.memfd_create("board"), "r+b") if has_memory_files else TemporaryFile() as file:
-        board = Board(file.fileno(), processes)
-        for seat in range(processes):
-            board.clear(seat)
-        yield board
+    with open(os.memfd_create("admission"), "r+b") if has_memory_files else TemporaryFile() as file:
+        counts = SharedCounts(file.fileno(), processes)
+        for slot in range(processes):
+            counts.clear(slot)
+        yield counts
 
 
 class SharedCounter:
     """One process's `AdmissionCounter`."""
 
-    def __init__(self, settings: AdmissionSettings, board: Board, seat: int) -> None:
+    def __init__(self, settings: AdmissionSettings, counts: SharedCounts, slot: int) -> None:
         self._settings = settings
-        self._board = board
-        self._seat = seat
+        self._counts = counts
+        self._slot = slot
 
     def take_place(self, waiting_since: float) -> bool:
         """A place is left for each process whose queue has waited longer, so that none starves."""
-        board, rate = self._board, self._settings.per_second
-        with board:
-            board.waiting_since[self._seat] = waiting_since
-            ahead = sum(other < waiting_since for other in board.waiting_since)
-            if sum(board.active) + ahead >= self._settings.max_concurrent:
+        counts, rate = self._counts, self._settings.per_second
+        with counts:
+            counts.waiting_since[self._slot] = waiting_since
+            ahead = sum(other < waiting_since for other in counts.waiting_since)
+            if sum(counts.active) + ahead >= self._settings.max_concurrent:
                 return False
-            if rate and not take_from_bucket(board.bucket, rate, ahead):
+            if rate and not take_from_bucket(counts.bucket, rate, ahead):
                 return False
-            board.active[self._seat] += 1
+            counts.active[self._slot] += 1
         return True
 
     def free_place(self) -> None:
-        self._board.active[self._seat] -= 1
+        self._counts.active[self._slot] -= 1
 
     def take_place_in_queue(self, queued: int) -> bool:
-        board = self._board
-        with board:
-            board.queued[self._seat] = queued
-            has_room = sum(board.queued) < self._settings.queue_size
-            board.queued[self._seat] += has_room
+        counts = self._counts
+        with counts:
+            counts.queued[self._slot] = queued
+            has_room = sum(counts.queued) < self._settings.queue_size
+            counts.queued[self._slot] += has_room
         return has_room
 
     def queue_changed(self, queued: int, waiting_since: float) -> None:
-        self._board.queued[self._seat] = queued
-        self._board.waiting_since[self._seat] = waiting_since
+        self._counts.queued[self._slot] = queued
+        self._counts.waiting_since[self._slot] = waiting_since
 
     def seconds_until_retry(self) -> float:
         return _POLL_SECONDS

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 from msgspec import msgpack
 
-from tests.scaling import one_router
-from tests.scaling.one_router import begin, listed, loads_are, pass_news
+from tests.peers import one_router
+from tests.peers.one_router import await_updates, begin, listed, loads_are
 from tests.support.clusters import Cluster
 from tests.support.docs import example
 from tests.support.peers import PASSWORD, eventually, two_processes
@@ -116,7 +116,7 @@ async def test_replicas_that_start_without_the_store_agree_when_it_comes(replica
     await until(lambda: one.calls.router.pipeline.traffic.paused)
     assert WARNING_HEADER not in (await one.calls.post("/continue_generation")).headers
     assert await one.calls.metric("tokenway_store_connected") == 1
-    await pass_news(one, other)
+    await await_updates(one, other)
     assert {key: (await route(other.calls, [1], key=key))["worker"] for key in "badc"} == chosen
 
 
@@ -125,7 +125,7 @@ async def test_routing_keys_are_common(replica, workers):
     for worker in workers:
         await one.calls.whole("/workers", {"url": worker.url})
     chosen = {key: (await route(one.calls, [1], key=key))["worker"] for key in "abcd"}
-    await pass_news(one, other)
+    await await_updates(one, other)
     for side in other, await replica(**STICKY):
         assert {key: (await route(side.calls, [1], key=key))["worker"] for key in "badc"} == chosen
 

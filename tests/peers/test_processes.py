@@ -10,8 +10,8 @@ import grpc
 import psutil
 import pytest
 
-from tests.scaling import one_router
-from tests.scaling.one_router import begin, listed, loads_are, was_aborted
+from tests.peers import one_router
+from tests.peers.one_router import begin, listed, loads_are, was_aborted
 from tests.support.peers import eventually, has_ended, two_processes
 from tests.support.processes import TOKENWAY, free_port, wait_until_ready
 from tests.support.routing import body, route
@@ -147,7 +147,7 @@ def test_a_start_that_fails_names_the_flag_once(flags, named):
 
 TWO_SIGTERMS = """
 import asyncio, signal, uvloop
-from tokenway.processes.child import _stop_signals
+from tokenway.server.processes.child import _stop_signals
 
 async def main():
     signals = _stop_signals()

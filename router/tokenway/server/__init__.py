@@ -1,12 +1,14 @@
 """Puts the router together, and runs it until it is told to stop."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
 )
+from dataclasses import dataclass
 
 import uvloop
 
@@ -19,28 +21,34 @@ from tokenway.config import RouterConfig
 from tokenway.discovery import discover_workers
 from tokenway.fleet.registry import Registry
 from tokenway.fleet.reports import follow_reports
-from tokenway.heap import keep_heap
 from tokenway.observability.exporting import open_tracing
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.scraping import serve_metrics
-from tokenway.peers import open_peers
+from tokenway.peers import Peers, open_peers
 from tokenway.peers.catch_up import CatchUp
 from tokenway.peers.messages import Method
 from tokenway.peers.publisher import with_publisher
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway.peers.subscriber import PlacementSubscriber
-from tokenway.policies import make_selector
-from tokenway.processes.metrics import report_to_parent
-from tokenway.processes.seat import Seat
-from tokenway.processes.supervisor import open_processes
-from tokenway.running import Router
-from tokenway.stopping import Service, serve_until_signalled, stop_signals
-from tokenway.tuning import set_up_process
-from tokenway_pipeline.admission import Admission
+from tokenway.server.lifecycle import Router, Service, serve_until_signalled, stop_signals
+from tokenway.server.policies import make_selector
+from tokenway.server.processes.metrics import report_to_parent
+from tokenway.server.processes.supervisor import open_processes
+from tokenway.server.tuning import keep_heap, set_up_process
+from tokenway_pipeline.admission import Admission, AdmissionCounter
 from tokenway_pipeline.dispatch.retrying import Retries
 from tokenway_pipeline.run import Pipeline
 from tokenway_pipeline.selection import Selector
 from tokenway_pipeline.traffic import Traffic
+
+
+@dataclass(frozen=True, slots=True)
+class FromParent:
+    """What one of several processes gets from its parent, and a lone one makes for itself."""
+
+    peers: Peers
+    sockets: list[socket.socket]
+    counter: AdmissionCounter
 
 
 def run_router(config: RouterConfig) -> None:
@@ -60,13 +68,15 @@ def open_service(config: RouterConfig) -> AbstractAsyncContextManager[Service]:
 
 
 @asynccontextmanager
-async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIterator[Router]:
-    """Serves in this process. It has a `seat` if it is one of several."""
+async def open_router(
+    config: RouterConfig, parent: FromParent | None = None
+) -> AsyncIterator[Router]:
+    """Serves in this process. It has a `parent` if it is one of several."""
     config.check()
     selector, tls = make_selector(config), config.server_tls()
     warn_if_exposed(config)
     async with AsyncExitStack() as stack:
-        peers = seat.peers if seat else await stack.enter_async_context(open_peers(config))
+        peers = parent.peers if parent else await stack.enter_async_context(open_peers(config))
         is_linked = bool(peers.bus.links)
         if is_linked:
             selector = with_publisher(selector, peers.bus)
@@ -74,7 +84,7 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
         registry_sync = RegistrySync(registry, peers)
         await stack.enter_async_context(follow_reports(registry, selector, config))
         await stack.enter_async_context(discover_workers(registry, config))
-        pipeline = _make_pipeline(config, registry, selector, seat)
+        pipeline = _make_pipeline(config, registry, selector, parent)
         metrics, exchanges = Metrics(registry, pipeline), OpenExchanges()
         stack.callback(asyncio.create_task(keep_heap(lambda: exchanges.clients)).cancel)
         stack.callback(asyncio.create_task(metrics.watch_event_loop()).cancel)
@@ -83,24 +93,24 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
             stack.callback(
                 asyncio.create_task(exchanges.keep_alive(config.sse_keepalive_secs)).cancel
             )
-        if seat:
+        if parent:
             report_to_parent(metrics, peers)
-        metrics_url = None if seat else await serve_metrics(config, metrics.gather, peers, stack)
+        metrics_url = None if parent else await serve_metrics(config, metrics.gather, peers, stack)
         handlers = Handlers(config, pipeline, registry_sync, registry, metrics, exchanges, tracing)
         app = make_app(config, handlers)
         if is_linked:
             subscriber = PlacementSubscriber(peers.bus, registry, selector)
             await CatchUp(registry_sync, subscriber, selector).run()
         listener = await stack.enter_async_context(
-            listen(app, config.host, config.port, "--port", tls, seat.sockets if seat else ())
+            listen(app, config.host, config.port, "--port", tls, parent.sockets if parent else ())
         )
         grpc_port = config.grpc_port
         if grpc_port is not None:
             from tokenway.api.grpc_door.server import listen_grpc
 
-            door = listen_grpc(config, handlers, grpc_port, shared=bool(seat))
+            door = listen_grpc(config, handlers, grpc_port, shared=bool(parent))
             grpc_port = await stack.enter_async_context(door)
-        if not seat:
+        if not parent:
             log_ports(listener.url, grpc_port)
         router = Router(listener, grpc_port, metrics_url, registry, pipeline, exchanges)
         peers.rpc.register(Method.IS_READY, router.is_ready)
@@ -108,13 +118,13 @@ async def open_router(config: RouterConfig, seat: Seat | None = None) -> AsyncIt
 
 
 def _make_pipeline(
-    config: RouterConfig, registry: Registry, selector: Selector, seat: Seat | None
+    config: RouterConfig, registry: Registry, selector: Selector, parent: FromParent | None
 ) -> Pipeline:
     return Pipeline(
         fleet=registry,
         selector=selector,
         traffic=Traffic(),
-        admission=Admission(config.admission_settings(), seat.counter if seat else None),
+        admission=Admission(config.admission_settings(), parent.counter if parent else None),
         retries=Retries(config.retry_settings()),
         time_limits=config.time_limits(),
         strict_outputs=config.strict_outputs,

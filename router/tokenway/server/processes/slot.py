@@ -1,4 +1,4 @@
-"""Keeps one process running on one share of the port."""
+"""Keeps one child process running on one share of the port, and replaces it when it dies."""
 
 import asyncio
 import itertools
@@ -8,13 +8,13 @@ import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
 from tokenway.config import RouterConfig
 from tokenway.peers import Peers
 from tokenway.peers.messages import Gone
-from tokenway.processes.admission import Board
-from tokenway.processes.pipe import Pipe
-from tokenway.processes.seat import Orders
+from tokenway.server.processes.admission import SharedCounts
+from tokenway.server.processes.pipe import Pipe
 
 logger = logging.getLogger(__name__)
 
@@ -24,26 +24,41 @@ _CHILD_MAIN = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 sys.path[:] = pickle.load(sys.stdin.buffer)
-from tokenway.processes.child import main
+from tokenway.server.processes.child import main
 main(pickle.load(sys.stdin.buffer))
 """
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _serial_numbers = itertools.count()
 
 
-class Keeper:
+@dataclass(frozen=True, slots=True)
+class ChildArguments:
+    """Pickled to the process's standard input, since a command line would show the keys."""
+
+    config: RouterConfig
+    router: str
+    router_started: int
+    process: str
+    slot: int
+    # Descriptors.
+    pipe: int
+    counts: int
+    sockets: list[int]
+
+
+class ProcessSlot:
     def __init__(
         self,
         config: RouterConfig,
         peers: Peers,
-        board: Board,
-        seat: int,
+        counts: SharedCounts,
+        number: int,
         sockets: list[socket.socket],
     ) -> None:
         self._config = config
         self._peers = peers
-        self._board = board
-        self._seat = seat
+        self._counts = counts
+        self._number = number
         self._sockets = sockets
         self._process: asyncio.subprocess.Process | None = None
         self._stopping = asyncio.Event()
@@ -116,28 +131,28 @@ class Keeper:
                 await self._process.wait()
             pipe.close()
             self._process = self.name = None
-            self._board.clear(self._seat)
+            self._counts.clear(self._number)
             bus.broadcast(Gone(name))
 
     async def _spawn(self, serial: str, pipe: socket.socket) -> asyncio.subprocess.Process:
-        orders = Orders(
+        arguments = ChildArguments(
             self._config,
             self._peers.bus.router,
             self._peers.router_started,
             serial,
-            self._seat,
+            self._number,
             pipe.fileno(),
-            self._board.descriptor,
+            self._counts.descriptor,
             [held.fileno() for held in self._sockets],
         )
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", _CHILD_MAIN),
             stdin=asyncio.subprocess.PIPE,
-            pass_fds=[orders.pipe, orders.board, *orders.sockets],
+            pass_fds=[arguments.pipe, arguments.counts, *arguments.sockets],
             start_new_session=True,  # Ctrl-C reaches the parent alone.
         )
         assert process.stdin is not None
-        process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(orders))
+        process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(arguments))
         process.stdin.close()
         return process
 

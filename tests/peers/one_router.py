@@ -89,22 +89,22 @@ async def until_paused(client):
 async def share_prefixes(one, other):
     for seed in range(3):
         chosen = await route(one.calls, ids(seed))
-        await pass_news(one, other)
+        await await_updates(one, other)
         again = await route(other.calls, ids(seed))
         assert (again["worker"], again["cached_tokens"]) == (chosen["worker"], 256)
-    await pass_news(other, one)
+    await await_updates(other, one)
     await one.calls.whole("/flush_cache", {})
     assert (await route(other.calls, ids(0)))["cached_tokens"] == 0
 
 
-async def pass_news(sender, receiver):
-    """A load that has come and gone shows that all the sender's earlier news has arrived."""
+async def await_updates(sender, receiver):
+    """A load that has come and gone shows that the sender's earlier updates have arrived."""
     await loads_are(receiver.calls, 0)
-    request = asyncio.create_task(sender.waits.whole("/generate", body([7], ENDLESS, rid="news")))
+    request = asyncio.create_task(sender.waits.whole("/generate", body([7], ENDLESS, rid="marker")))
     await loads_are(receiver.calls, 1)
 
     async def is_aborted():
-        return (await sender.calls.whole("/abort_request", {"rid": "news"}))["aborted"]
+        return (await sender.calls.whole("/abort_request", {"rid": "marker"}))["aborted"]
 
     await eventually(is_aborted)
     await request
