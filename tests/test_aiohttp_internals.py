@@ -4,6 +4,7 @@ import asyncio
 import gzip
 from contextlib import AsyncExitStack
 
+import aiohttp
 import pytest
 from aiohttp import web
 
@@ -130,3 +131,28 @@ async def test_writes_to_the_socket_pause_and_drain(serve):
     await reader.readexactly(size)
     await until(lambda: len(paused) == 3)
     assert paused == [False, True, False]
+
+
+async def test_a_reply_is_pushed_from_the_parser_and_its_connection_serves_again(serve):
+    taken, peers = [], set()
+
+    async def handle(request):
+        peers.add(request.transport.get_extra_info("peername"))
+        response = web.StreamResponse()
+        await response.prepare(request)
+        for piece in b"early", b"one", b"two":
+            await response.write(piece)
+            await until(lambda piece=piece: taken and taken[-1][0] == piece)
+        return response
+
+    runner, _, _ = await serve(handle)
+    async with aiohttp.ClientSession("http://{}:{}".format(*runner.addresses[0])) as session:
+        for _ in range(2):
+            taken.clear()
+            async with session.post("/") as response:
+                await internals.push_body(
+                    response.content, lambda data: taken.append((data, asyncio.current_task()))
+                )
+            assert taken[0][0] == b"early"
+            assert taken[1:] == [(b"one", None), (b"two", None)]  # in no task
+    assert len(peers) == 1

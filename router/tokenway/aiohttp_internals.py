@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, Protocol
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 from aiohttp.typedefs import Handler
 
 # The server.
@@ -87,4 +87,43 @@ class AlreadySent(web.StreamResponse):
             await self._before_closing(request)
 
     async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+# A worker's reply.
+
+_takers: dict[StreamReader, Callable[[bytes], None]] = {}
+
+
+async def push_body(content: StreamReader, take: Callable[[bytes], None]) -> None:
+    """Gives `take` the bytes as they come, with no task woken for each, until the body's end.
+
+    `take` runs inside aiohttp's parser, and must not raise.
+    """
+    while data := content.read_nowait():
+        take(data)
+    if content.at_eof():
+        return
+    _takers[content] = take
+    content.__class__ = _PushingReader  # aiohttp has no way to ask for a reader of one's own.
+    try:
+        # Bytes come this way only if a later aiohttp feeds its reader by other means.
+        while data := await content.readany():
+            take(data)
+    finally:
+        del _takers[content]
+
+
+class _PushingReader(StreamReader):
+    __slots__ = ()
+
+    def feed_data(self, data: bytes, size: int = 0) -> bool:
+        if data and (take := _takers.get(self)):
+            take(data)
+        return False
+
+    def begin_http_chunk_receiving(self) -> None:
+        pass
+
+    def end_http_chunk_receiving(self) -> None:
         pass

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import aiohttp
 
+from tokenway.aiohttp_internals import push_body
 from tokenway.backends.http_shared.headers import for_client
-from tokenway.backends.http_shared.pushing import push_body
 from tokenway_pipeline.engine_http import RelayListener, RelayRequest
 from tokenway_pipeline.errors import RelayedError, WorkerError
 
