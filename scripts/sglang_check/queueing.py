@@ -1,6 +1,7 @@
 """Keeps requests in the queue of SGLang 1.0's gRPC server for longer than that server waits."""
 
 import asyncio
+import secrets
 from time import perf_counter
 
 import aiohttp
@@ -10,7 +11,12 @@ from sglang_check.cases import generate
 from sglang_check.servers import Setup, serving
 
 _REQUESTS, _TOKENS, _SECONDS_PER_TOKEN, _ENGINE_TIMEOUT = 12, 12, 0.1, 2
-_FLAGS = ("--max-running-requests=1", f"--grpc-response-timeout-secs={_ENGINE_TIMEOUT}")
+_ADMIN_KEY = secrets.token_hex()  # The engine takes /slow_down only with one.
+_FLAGS = (
+    "--max-running-requests=1",
+    f"--grpc-response-timeout-secs={_ENGINE_TIMEOUT}",
+    f"--admin-api-key={_ADMIN_KEY}",
+)
 
 
 async def check_queue(session: aiohttp.ClientSession, setup: Setup) -> int:
@@ -25,7 +31,8 @@ async def check_queue(session: aiohttp.ClientSession, setup: Setup) -> int:
 
         expected = await ask(urls.engine)
         slow = {"forward_sleep_time": _SECONDS_PER_TOKEN}
-        async with session.post(urls.engine + "/slow_down", json=slow) as response:
+        admin = {"Authorization": f"Bearer {_ADMIN_KEY}"}
+        async with session.post(urls.engine + "/slow_down", json=slow, headers=admin) as response:
             if not response.ok:
                 raise BenchmarkError(f"the engine cannot be slowed: {await response.text()}")
         began = perf_counter()
