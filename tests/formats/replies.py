@@ -68,11 +68,11 @@ def new_parser(tool_format=None, reasoning=None, *, tools=TOOLS, prompt="", cons
     )
 
 
-def parse_chunks(chunks: Iterable[str], *formats, **options) -> Reply:
+def parse_chunks(chunks: Iterable[str], *formats, cut_off=False, **options) -> Reply:
     parser, reply = new_parser(*formats, **options), Reply()
     for chunk in chunks:
         reply.add(parser.feed(chunk))
-    reply.add(parser.finish())
+    reply.add(parser.finish(cut_off=cut_off))
     reply.complete = parser.calls_complete
     return reply
 

@@ -1,5 +1,7 @@
 """The same two calls in every format."""
 
+import re
+
 CALLS = [("forecast", {"city": "Tromsø", "days": 3, "hours": [6, 18]}), ("forecast_all", {})]
 _JSON = '{"city": "Tromsø", "days": 3, "hours": [6, 18]}'
 _FIRST = f'{{"name": "forecast", "arguments": {_JSON}}}'
@@ -11,6 +13,11 @@ _GLM = (
     "<arg_key>hours</arg_key>\n<arg_value>[6, 18]</arg_value>\n</tool_call>\n"
     "<tool_call>forecast_all\n</tool_call>"
 )
+_M3 = (
+    '<tool_call>\n<invoke name="forecast"><city>Tromsø</city><days>3</days>'
+    "<hours><item>6</item><item>18</item></hours></invoke>\n"
+    '<invoke name="forecast_all"></invoke>\n</tool_call>'
+).replace("<", "]<]minimax[>[<")
 
 # These are calls only at the start of an answer.
 LEADING_SAMPLES = [
@@ -69,6 +76,7 @@ MARKED_SAMPLES = [
         '<parameter name="days">3</parameter>\n<parameter name="hours">[6, 18]</parameter>\n'
         '</invoke>\n<invoke name="forecast_all">\n</invoke>\n</minimax:tool_call>',
     ),
+    ("minimax-m3", _M3),
     (
         "gemma4",
         '<|tool_call>call:forecast{city:<|"|>Tromsø<|"|>,days:3,hours:[6,18]}<tool_call|>'
@@ -83,3 +91,24 @@ HARMONY_SAMPLE = (
 )
 
 SAMPLES = [*LEADING_SAMPLES, *MARKED_SAMPLES, HARMONY_SAMPLE]
+
+_OF = dict(SAMPLES)
+_DSML4 = _OF["deepseekv32"].replace("function_calls", "tool_calls")
+_UNPADDED = re.sub(r"(<parameter=\w+>)\n(.*)\n", r"\1\2", _OF["qwen3_coder"])
+# These differ from one of the above in little but their markers.
+VARIANT_SAMPLES = [
+    ("deepseekv4", _DSML4),
+    ("deepseekv41", _DSML4.replace("tool_calls", "calls").replace("DSML｜", "DSML｜ ")),
+    ("gigachat35", _DSML4.replace("DSML", "GCML")),
+    ("mimo", _UNPADDED),
+    ("seed_oss", _UNPADDED.replace("tool_call", "seed:tool_call")),
+    ("lfm2", f"<|tool_call_start|>{_PYTHON}<|tool_call_end|>"),
+    ("dots", _OF["minimax-m2"].replace("minimax:tool_call", "dots_function_call")),
+    ("longcat", _OF["qwen"].replace("tool_call", "longcat_tool_call")),
+    ("granite", f"<|tool_call|>[{_FIRST}, {_SECOND}]"),
+    ("jamba", f"<tool_calls>[\n{_FIRST},\n{_SECOND}\n]</tool_calls>"),
+    (
+        "internlm",
+        "".join(f"<|action_start|> <|plugin|>\n{c}<|action_end|>" for c in (_FIRST, _SECOND)),
+    ),
+]

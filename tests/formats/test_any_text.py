@@ -1,5 +1,6 @@
 """Whatever the text and however it is cut: no exception, one result, and nothing lost."""
 
+import json
 import re
 from itertools import pairwise
 
@@ -53,7 +54,12 @@ def test_damaged_replies(name, sample, random):
     text = damaged(sample, REASONING_FORMATS[reasoning].markers, random)
     reply = parse(text, name, reasoning)
     assert parse_chunks(cut(text, random), name, reasoning) == reply
+    cut_off = parse_chunks([text], name, reasoning, cut_off=True)
+    assert parse_chunks(cut(text, random), name, reasoning, cut_off=True) == cut_off
+    if reply.complete:
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in reply.calls)
     kept = reply.content + reply.reasoning + "".join(arguments for _, arguments in reply.calls)
+    kept += "".join(tool for tool, _ in reply.calls)
     assert kept.count("ж") == text.count("ж")
     if name != "gpt-oss" and not (plain := parse_chunks([text], name)).calls:
         assert plain.content == text

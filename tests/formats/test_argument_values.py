@@ -75,9 +75,27 @@ def test_qwen_coder_may_forget_tags():
     assert (reply.decoded, reply.content) == ([("forecast", {"city": "Oslo", "days": 2})], "")
 
 
-def test_a_list_that_does_not_parse_is_kept_as_written():
-    reply = parse(tagged("[1] or so"), "qwen3_coder", tools=tool_taking({"type": "array"}))
-    assert (reply.calls, reply.complete) == ([["set", '{"value": [1]or so}']], False)
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "array"}, "", []),
+        ({"type": "object"}, "", {}),
+        ({"type": "string"}, "", ""),
+        ({"type": "string"}, " <b>1</b>\n", " <b>1</b>\n"),
+        ({"type": "array", "items": {"$ref": "#/$defs/Zip"}}, "@<item>1@</item>", ["1"]),
+        ({"type": "object"}, "@<item>1@</item>", {"item": 1}),
+        (
+            {},
+            "\n@<a>@<item>true@</item>@<item>@<b>x@</b>@</item>@</a>\n",
+            {"a": [True, {"b": "x"}]},
+        ),
+        ({"properties": {"a": {"type": "array"}}}, "@<a>@</a>@<b>2@</b>", {"a": [], "b": 2}),
+    ],
+)
+def test_nested_elements_take_their_types_from_the_schema(schema, text, value):
+    call = f'@<tool_call>@<invoke name="set">@<value>{text}@</value>@</invoke>@</tool_call>'
+    reply = parse(call.replace("@", "]<]minimax[>["), "minimax-m3", tools=tool_taking(schema))
+    assert (reply.decoded, reply.content, reply.complete) == ([("set", {"value": value})], "", True)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +138,16 @@ def test_any_value_survives_as_python_and_as_json(value):
     tools = tool_taking({"type": "array"})
     assert parse(f"[set(value={[value]!r})]", "pythonic", tools=tools).decoded == expected
     assert parse(tagged(json.dumps([value])), "qwen3_coder", tools=tools).decoded == expected
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=100)
+@given(json_values, st.sampled_from([None, 1]), st.sampled_from([(",", ":"), (" , ", " : ")]))
+def test_valid_json_passes_as_written(value, indent, separators):
+    text = json.dumps(
+        {"value": value}, indent=indent, separators=separators, ensure_ascii=not indent
+    )
+    reply = parse(f'<tool_call>{{"name": "forecast", "arguments": {text}}}</tool_call>', "qwen")
+    assert (reply.calls, reply.complete) == ([["forecast", text]], True)
 
 
 @pytest.mark.parametrize(

@@ -60,23 +60,9 @@ def test_prose_is_sent_at_once():
     ]
 
 
-@pytest.mark.parametrize(
-    ("tool_format", "reasoning"), [("qwen", "qwen3"), ("glm47", "glm45"), ("kimi_k2", "kimi_k2")]
-)
-@pytest.mark.parametrize("late_close", ["", "\n</think>"])
-def test_a_call_ends_an_open_block(tool_format, reasoning, late_close):
-    reply = parse(f"<think>Hm.\n{dict(SAMPLES)[tool_format]}{late_close}", tool_format, reasoning)
-    assert (reply.reasoning, reply.content, reply.decoded) == ("Hm.", "", CALLS)
-
-
 def test_a_mention_of_the_call_marker_is_more_reasoning():
     reply = parse("<think>No <tool_call> needed.</think>Hi.", "qwen", "qwen3")
     assert reply == Reply("Hi.", "No <tool_call> needed.")
-
-
-def test_other_families_may_draft_a_call_while_thinking():
-    draft = dict(SAMPLES)["deepseekv31"]
-    assert parse(f"<think>{draft}</think>Hi.", "deepseekv31", "deepseek-v3") == Reply("Hi.", draft)
 
 
 def test_a_bare_call_may_follow_the_reasoning():

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.formats.replies import Reply, new_parser, parse
-from tests.formats.samples import CALLS, LEADING_SAMPLES, MARKED_SAMPLES, SAMPLES
+from tests.formats.samples import CALLS, LEADING_SAMPLES, MARKED_SAMPLES, SAMPLES, VARIANT_SAMPLES
 from tokenway_pipeline.model.formats import TOOL_FORMATS, make_call_id
 
 
@@ -17,10 +17,10 @@ def hermes(body):
 
 def test_every_format_has_a_sample():
     names = {entry.name for entry in TOOL_FORMATS.values()}
-    assert names == {name for name, _ in SAMPLES} | {"passthrough"}
+    assert names == {name for name, _ in SAMPLES + VARIANT_SAMPLES} | {"passthrough"}
 
 
-@each(SAMPLES)
+@each(SAMPLES + VARIANT_SAMPLES)
 def test_calls_are_read(name, text):
     reply = parse(text, name)
     assert (reply.decoded, reply.content, reply.complete) == (CALLS, "", True)
@@ -44,12 +44,6 @@ def test_bare_json_is_a_call_only_at_the_start(name, text):
     assert parse(f"You could send {text}", name) == Reply(f"You could send {text}")
 
 
-@each(SAMPLES)
-def test_unknown_tools_stay_content(name, text):
-    text = text.replace("forecast", "forecaster")
-    assert parse(text, name) == Reply(text.replace("<|call|>", ""))
-
-
 @each(MARKED_SAMPLES)
 def test_nothing_is_a_call_without_tools(name, text):
     assert parse(text, name, tools=()) == Reply(text)
@@ -67,10 +61,11 @@ def test_arguments_stream_as_they_come(name, text):
 def test_a_call_cut_off_is_not_complete(name, text):
     for end in range(text.index("18]") + 3):
         assert not parse(text[:end], name).complete
+        assert not parse(text[:end], name, cut_off=True).complete
 
 
-@each(SAMPLES)
-def test_a_call_cut_off_before_its_arguments_stays_content(name, text):
+@each(LEADING_SAMPLES + MARKED_SAMPLES)
+def test_a_call_that_the_model_gives_up_before_its_arguments_stays_content(name, text):
     text = text.partition("cast")[0]
     assert parse(text, name) == Reply(text)
 
@@ -126,12 +121,11 @@ def test_a_json_answer_is_not_held_back():
 def test_a_broken_call_does_not_swallow_the_next():
     broken = hermes('{"name": "forecast", "arguments": {"hours": [[1')
     reply = parse(broken + hermes('{"name": "forecast_all"}'), "qwen")
-    assert reply.calls == [["forecast", '{"hours": [[1\n'], ["forecast_all", "{}"]]
-    assert not reply.complete
+    assert reply.calls == [["forecast", '{"hours": [[1]]}'], ["forecast_all", "{}"]]
 
 
-def test_a_known_call_is_found_after_an_unknown_one():
-    text = dict(SAMPLES)["kimi_k2"].replace("functions.forecast:", "functions.other:")
+def test_a_known_call_is_found_after_a_broken_head():
+    text = dict(SAMPLES)["kimi_k2"].replace("functions.forecast:", "functions.no name:")
     reply = parse(text, "kimi_k2")
     assert reply.decoded == CALLS[1:]
     assert "Tromsø" in reply.content

@@ -18,7 +18,7 @@ def read_prompt_tail(prompt: Prompt, model: Model) -> str:
     if model.formats.reasoning is None and model.formats.tools is None:
         return ""
     tail = model.tokenizer.decode(prompt.ids[-_TAIL_TOKENS:], skip_special_tokens=False)
-    if holds_turn_start(tail):
+    if holds_turn_start(model.formats.reasoning, tail):
         return tail
     return prompt.text or model.tokenizer.decode(prompt.ids, skip_special_tokens=False)
 

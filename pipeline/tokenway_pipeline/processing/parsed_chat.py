@@ -37,6 +37,11 @@ def open_parser(parsing: Parsing) -> OutputParser:
     )
 
 
+def last_pieces(parser: OutputParser, finish: Finish) -> list[Piece]:
+    """A stop string, like a limit, ends the output where the model would have gone on."""
+    return parser.finish(cut_off=finish.reason != "stop" or isinstance(finish.matched, str))
+
+
 def call_id(start: CallStart, parsing: Parsing) -> str:
     earlier = parsing.earlier_calls + start.index
     return start.id or make_call_id(parsing.tool_format, start.name, earlier)
@@ -131,7 +136,7 @@ class ParsedChatChoice(ChatChoice):
 
     def _parse(self, text: str) -> list[Piece]:
         pieces = self._parser.feed(text)
-        return pieces if self.finish is None else pieces + self._parser.finish()
+        return pieces if self.finish is None else pieces + last_pieces(self._parser, self.finish)
 
     def _add_frame(
         self, key: type | int, piece: Content | Reasoning | CallArguments

@@ -1,30 +1,40 @@
 """How model families write tool calls and reasoning: parsing it, and constraining it."""
 
 from tokenway_pipeline.model.formats.constraints import (
-    ConstraintError,
     GrammarEngine,
     ReplyConstraint,
     constrain_answer,
     constrain_calls,
 )
-from tokenway_pipeline.model.formats.detection import detect_reasoning_format, detect_tool_format
-from tokenway_pipeline.model.formats.layout import ToolFormat
-from tokenway_pipeline.model.formats.model_formats import ModelFormats
-from tokenway_pipeline.model.formats.parser import OutputParser
-from tokenway_pipeline.model.formats.pieces import (
+from tokenway_pipeline.model.formats.constraints.grammar import ConstraintError
+from tokenway_pipeline.model.formats.families import (
+    REASONING_FORMATS,
+    REASONING_PARSER_NAMES,
+    TOOL_FORMATS,
+    TOOL_PARSER_NAMES,
+    make_call_id,
+)
+from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
+from tokenway_pipeline.model.formats.model_formats import (
+    ModelFormats,
+    detect_reasoning_format,
+    detect_tool_format,
+)
+from tokenway_pipeline.model.formats.parsed_output import (
     CallArguments,
     CallStart,
     Content,
     Piece,
     Reasoning,
 )
-from tokenway_pipeline.model.formats.reasoning_formats import REASONING_FORMATS, ReasoningFormat
-from tokenway_pipeline.model.formats.tool_formats import TOOL_FORMATS, make_call_id
+from tokenway_pipeline.model.formats.parser import OutputParser
 from tokenway_pipeline.model.formats.tools import Tool
 
 __all__ = [
     "REASONING_FORMATS",
+    "REASONING_PARSER_NAMES",
     "TOOL_FORMATS",
+    "TOOL_PARSER_NAMES",
     "CallArguments",
     "CallStart",
     "ConstraintError",

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tokenway_pipeline.model.formats import harmony
-from tokenway_pipeline.model.formats.layout import ToolFormat
-from tokenway_pipeline.model.formats.reasoning_formats import ReasoningFormat
+from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
 
 # The assistant's own text begins after the last of these. A think marker before it belongs to
 # an earlier turn, or was typed by the user.
@@ -45,13 +44,15 @@ def read_opening(
 ) -> Opening:
     if any(entry is not None and entry.channel_markers for entry in (reasoning, tool_format)):
         return _harmony_opening(prompt_tail)
-    turn = _own_turn(prompt_tail)
+    turn = _own_turn(reasoning, prompt_tail)
     if reasoning is None or not reasoning.open:
         return Opening(Phase.ANSWERING, continued=bool(turn))
     if turn is None:
         # In an unknown template, only a marker at the very end is surely the assistant's.
         tail = prompt_tail.rstrip()
-        turn = next((marker for marker in reasoning.markers if tail.endswith(marker)), "")
+        turn = next(
+            (marker for marker in (reasoning.open, reasoning.close) if tail.endswith(marker)), ""
+        )
     opened, closed = turn.rfind(reasoning.open), turn.rfind(reasoning.close)
     if opened > closed:
         return Opening(Phase.THINKING, continued=not turn.endswith(reasoning.open))
@@ -60,14 +61,14 @@ def read_opening(
     return Opening(Phase.THINKING if reasoning.always_thinks else Phase.UNDECIDED)
 
 
-def holds_turn_start(prompt_tail: str) -> bool:
+def holds_turn_start(reasoning: ReasoningFormat | None, prompt_tail: str) -> bool:
     """Whether this much of a prompt is enough to read its opening from."""
-    return harmony.START in prompt_tail or _own_turn(prompt_tail) is not None
+    return harmony.START in prompt_tail or _own_turn(reasoning, prompt_tail) is not None
 
 
-def _own_turn(prompt_tail: str) -> str | None:
+def _own_turn(reasoning: ReasoningFormat | None, prompt_tail: str) -> str | None:
     turn = prompt_tail
-    for marker in _TURN_STARTS:
+    for marker in _TURN_STARTS + (reasoning.turn_starts if reasoning else ()):
         turn = turn.rpartition(marker)[2]
     return turn.strip() if len(turn) < len(prompt_tail) else None
 

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 
 from tokenway_pipeline.model.formats.constraints import ReplyConstraint
-from tokenway_pipeline.model.formats.layout import ToolFormat
-from tokenway_pipeline.model.formats.opening import read_opening
-from tokenway_pipeline.model.formats.pieces import Piece
-from tokenway_pipeline.model.formats.reasoning_formats import REASONING_FORMATS, ReasoningFormat
+from tokenway_pipeline.model.formats.cursor import Cursor, Markers
+from tokenway_pipeline.model.formats.families import REASONING_FORMATS, TOOL_FORMATS
+from tokenway_pipeline.model.formats.harmony import read_channels
+from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
+from tokenway_pipeline.model.formats.opening import Phase, read_opening
+from tokenway_pipeline.model.formats.parsed_output import Piece, Transcript
 from tokenway_pipeline.model.formats.scanners.blocks import BlockReader
-from tokenway_pipeline.model.formats.scanners.channels import read_channels
-from tokenway_pipeline.model.formats.scanners.cursor import Cursor, Markers
-from tokenway_pipeline.model.formats.scanners.transcript import Transcript
-from tokenway_pipeline.model.formats.tool_formats import TOOL_FORMATS
 from tokenway_pipeline.model.formats.tools import Tool
 
 
@@ -43,11 +41,21 @@ class OutputParser:
         self._transcript = Transcript(self._cursor, tool_format.padding)
         self._flowing: Markers | None = None
         if opening.harmony:
-            self._scan = read_channels(self._transcript, opening, by_name)
+            self._scan = read_channels(
+                self._transcript,
+                by_name,
+                in_message=opening.continued,
+                thinking=opening.phase is Phase.THINKING,
+            )
         else:
             reasoning = reasoning or REASONING_FORMATS["passthrough"]
             reader = BlockReader(self._transcript, reasoning, tool_format, by_name)
-            self._scan = reader.read(opening, may_reopen=constraint is None)
+            self._scan = reader.read(
+                opening,
+                may_reopen=constraint is None,
+                # A grammar that waits for the thought to close would not hold for such a call.
+                calls_in_thought=constraint is None or not constraint.require_reasoning,
+            )
 
     def feed(self, text: str) -> list[Piece]:
         flowing = self._flowing
@@ -58,9 +66,12 @@ class OutputParser:
         self._flowing = self._transcript.flowing_until()
         return self._transcript.drain()
 
-    def finish(self) -> list[Piece]:
-        """Hands over whatever was held back. Call it once, after the last `feed`."""
-        self._cursor.ended = True
+    def finish(self, *, cut_off: bool = False) -> list[Piece]:
+        """Hands over whatever was held back. Call it once, after the last `feed`.
+
+        The output is `cut_off` unless the model itself ended its turn.
+        """
+        self._cursor.ended, self._cursor.cut_off = True, cut_off
         next(self._scan, None)
         self._transcript.finish()
         return self._transcript.drain()

@@ -28,16 +28,38 @@ class Tool:
     parameters: Schema | None = None
     strict: bool = False
 
-    def types_of(self, argument: str) -> Types:
-        """The JSON types that an argument may have: all of them, if the schema does not say."""
+    @property
+    def shape(self) -> "Shape":
         root = self.parameters or {}
-        types = {
-            name
-            for holder in _branches(root, root)
-            for branch in _branches(_schema_of(argument, holder), root)
-            for name in _own_types(branch)
-        }
+        return Shape(root, [root])
+
+    def types_of(self, argument: str) -> Types:
+        return self.shape.member(argument).types
+
+
+class Shape:
+    """All that a tool's schema says of one value among the arguments."""
+
+    def __init__(self, root: Schema, schemas: list[object]) -> None:
+        self._root = root
+        self._branches = list(_branches(schemas, root))
+
+    @property
+    def types(self) -> Types:
+        """The JSON types that it may have: all of them, if the schema does not say."""
+        types = {name for branch in self._branches for name in _own_types(branch)}
         return ANY_TYPE & types or ANY_TYPE
+
+    @property
+    def keys(self) -> list[str]:
+        groups = (branch.get("properties") for branch in self._branches)
+        return [key for group in groups if isinstance(group, Mapping) for key in group]
+
+    def member(self, key: str) -> "Shape":
+        return Shape(self._root, [_schema_of(key, branch) for branch in self._branches])
+
+    def item(self) -> "Shape":
+        return Shape(self._root, [branch.get("items") for branch in self._branches])
 
 
 def _schema_of(argument: str, holder: Schema) -> object:
@@ -47,9 +69,9 @@ def _schema_of(argument: str, holder: Schema) -> object:
     return holder.get("additionalProperties")
 
 
-def _branches(schema: object, root: Schema) -> Iterator[Schema]:
-    """The schema and all that it refers to or combines, once each, since references may loop."""
-    waiting, seen = [schema], set()
+def _branches(schemas: list[object], root: Schema) -> Iterator[Schema]:
+    """The schemas and all that they refer to or combine, once each, since references may loop."""
+    waiting, seen = list(schemas), set()
     while waiting:
         branch = waiting.pop()
         if not isinstance(branch, Mapping) or id(branch) in seen:

@@ -10,7 +10,7 @@ from tokenway_pipeline.engine import Finish, Logprobs, Rows
 from tokenway_pipeline.model.formats import CallArguments, CallStart, Content, Piece, Reasoning
 from tokenway_pipeline.preparation.prepared import ChatForm, GenerateForm, Sample
 from tokenway_pipeline.processing.choice import Choice, Shape, encode
-from tokenway_pipeline.processing.parsed_chat import call_id, open_parser
+from tokenway_pipeline.processing.parsed_chat import call_id, last_pieces, open_parser
 
 
 class MessageChoice(Choice):
@@ -59,7 +59,9 @@ class MessageChoice(Choice):
             news.text = text
         else:
             pieces = self._parser.feed(text)
-            self._add_pieces(pieces if self.finish is None else pieces + self._parser.finish())
+            if self.finish is not None:
+                pieces += last_pieces(self._parser, self.finish)
+            self._add_pieces(pieces)
         if self.prompt_logprobs is not None:
             self._add_logprobs(news.input_logprobs, self.prompt_logprobs)
             self.prompt_logprobs = None

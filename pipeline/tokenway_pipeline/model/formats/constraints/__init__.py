@@ -1,16 +1,179 @@
-"""Turns what a request demands of the reply into a constraint for the engine."""
+"""Turns what a request demands of the reply into a constraint, with room for reasoning first."""
 
-from tokenway_pipeline.model.formats.constraints.building import constrain_answer, constrain_calls
-from tokenway_pipeline.model.formats.constraints.constraint import (
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenway_pipeline.engine import ConstraintKind
+from tokenway_pipeline.model.formats.constraints.call_schema import arguments_schema, calls_schema
+from tokenway_pipeline.model.formats.constraints.grammar import (
     ConstraintError,
-    GrammarEngine,
-    ReplyConstraint,
+    Ebnf,
+    FreeText,
+    Json,
+    Node,
+    Regex,
+    Repeat,
+    Until,
+    structural_tag,
 )
+from tokenway_pipeline.model.formats.constraints.lark import lark_grammar
+from tokenway_pipeline.model.formats.constraints.native_calls import (
+    calls_or,
+    harmony_turn,
+    json_arguments,
+    optional_calls,
+)
+from tokenway_pipeline.model.formats.families import REASONING_FORMATS, TOOL_FORMATS
+from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
+from tokenway_pipeline.model.formats.opening import Opening, Phase, read_opening
+from tokenway_pipeline.model.formats.tools import Schema, Tool
 
-__all__ = [
-    "ConstraintError",
-    "GrammarEngine",
-    "ReplyConstraint",
-    "constrain_answer",
-    "constrain_calls",
-]
+_NEWLINES = Repeat(("\n", Repeat("\n", once=True)), once=True)
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarEngine:
+    library: Literal["xgrammar", "llguidance"] = "xgrammar"
+    # Whether the worker can hold a grammar back until the think block closes.
+    defers: bool = False
+    # The tokenizer's added tokens that llguidance never matches as text, with their ids.
+    special_tokens: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyConstraint:
+    kind: ConstraintKind
+    text: str
+    # Whether the worker must hold it back until the think block closes.
+    require_reasoning: bool
+    # The format in which calls will come, if any can. It is the same for every worker.
+    tool_format: ToolFormat | None
+
+
+def constrain_calls(
+    reasoning: ReasoningFormat | None,
+    tool_format: ToolFormat | None,
+    tools: Sequence[Tool],
+    prompt_tail: str,
+    engine: GrammarEngine,
+    *,
+    required: bool = False,
+    name: str | None = None,
+    parallel: bool = True,
+) -> ReplyConstraint | None:
+    """The constraint for `tool_choice` auto, required or a `name`. None if none is needed."""
+    if name is not None:
+        tools = [tool for tool in tools if tool.name == name]
+        if not tools:
+            raise ConstraintError(f"tool_choice names {name!r}, which is not among the tools")
+        required, parallel = True, False
+    if required and not tools:
+        raise ConstraintError("tool_choice is 'required', but there are no tools")
+    restricted = bool(tools) and (not parallel or any(tool.strict for tool in tools))
+    if not required and not (restricted and tool_format is not None and tool_format.markers):
+        return None
+    opening = read_opening(reasoning, tool_format, prompt_tail)
+    if opening.harmony:
+        arguments = {
+            tool.name: Json(arguments_schema(tool)) if required else json_arguments(tool)
+            for tool in tools
+        }
+        turn = harmony_turn(opening.phase, None if required else FreeText({}), arguments)
+        return _Writer(reasoning, TOOL_FORMATS["gpt-oss"], engine).write(turn)
+    if required or tool_format is None:
+        try:
+            calls = Json(calls_schema(tools, parallel=parallel))
+        except RecursionError:
+            raise ConstraintError("a tool's parameters are nested too deeply") from None
+        return _Writer(reasoning, TOOL_FORMATS["json"], engine).after_reasoning(opening, calls)
+    writer = _Writer(reasoning, tool_format, engine)
+    answer = optional_calls(tool_format, tools, parallel=parallel)
+    if reasoning is not None and opening.phase is Phase.THINKING:
+        # A thought may draft calls freely, if it closes. A call in one that does not is real, and
+        # a worker that waited for the close would leave it unconstrained.
+        return writer.write((Repeat((Until(reasoning.close), _NEWLINES), once=True), answer))
+    return writer.after_reasoning(opening, answer)
+
+
+def constrain_answer(
+    reasoning: ReasoningFormat | None,
+    tool_format: ToolFormat | None,
+    prompt_tail: str,
+    engine: GrammarEngine,
+    kind: Literal["json_schema", "regex", "ebnf"],
+    text: str,
+    tools: Sequence[Tool] = (),
+    *,
+    parallel: bool = True,
+) -> ReplyConstraint:
+    """The constraint for `response_format`, `regex` or `ebnf`.
+
+    Calls to `tools` may take the answer's place, except that `ebnf` leaves no room for them.
+    """
+    answer: Node
+    if kind == "json_schema":
+        answer = Json(_schema(text))
+    else:
+        answer = Regex(text) if kind == "regex" else Ebnf(text)
+    opening = read_opening(reasoning, tool_format, prompt_tail)
+    tools = () if kind == "ebnf" else tools
+    if opening.harmony:
+        calls = TOOL_FORMATS["gpt-oss"] if tools else None
+        arguments = {tool.name: json_arguments(tool) for tool in tools}
+        writer = _Writer(REASONING_FORMATS["gpt-oss"], calls, engine)
+        return writer.write(harmony_turn(opening.phase, answer, arguments))
+    if tools and tool_format is not None and tool_format.layouts:
+        either = calls_or(answer, tool_format, tools, parallel=parallel)
+        return _Writer(reasoning, tool_format, engine).after_reasoning(opening, either)
+    return _Writer(reasoning, None, engine).after_reasoning(opening, answer)
+
+
+def _schema(text: str) -> Schema:
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError):
+        raise ConstraintError("the JSON schema is not valid JSON") from None
+    if not isinstance(schema, dict):
+        raise ConstraintError("the JSON schema must be an object")
+    return schema
+
+
+@dataclass(frozen=True)
+class _Writer:
+    reasoning: ReasoningFormat | None
+    tool_format: ToolFormat | None
+    engine: GrammarEngine
+
+    def after_reasoning(self, opening: Opening, answer: Node) -> ReplyConstraint:
+        if self.reasoning is None or opening.phase is Phase.ANSWERING:
+            return self.write(answer)
+        thoughts = (Until(self.reasoning.close), _NEWLINES)
+        if opening.phase is Phase.UNDECIDED:
+            # A worker that waited for the block to close would never constrain a reply without one.
+            block = (_NEWLINES, self.reasoning.open, thoughts)
+            return self.write((Repeat(block, once=True), answer))
+        if self.engine.defers:
+            return self.write(answer, deferred=True)
+        return self.write((thoughts, answer))
+
+    def write(self, node: Node, *, deferred: bool = False) -> ReplyConstraint:
+        kind, text = self._spell(node)
+        return ReplyConstraint(kind, text, deferred, self.tool_format)
+
+    def _spell(self, node: Node) -> tuple[ConstraintKind, str]:
+        match node:
+            case Json(schema):
+                return "json_schema", json.dumps(schema, ensure_ascii=False)
+            case Regex(pattern):
+                return "regex", pattern
+            case Ebnf(source):
+                return "ebnf", source
+            case _ if self.engine.library == "xgrammar":
+                return "structural_tag", json.dumps(structural_tag(node), ensure_ascii=False)
+            case _:
+                # Engines hand `ebnf` to llguidance, which takes Lark there as well as GBNF.
+                formats = (self.reasoning, self.tool_format)
+                markers = [marker for entry in formats if entry for marker in entry.markers]
+                return "ebnf", lark_grammar(node, self.engine.special_tokens, markers)

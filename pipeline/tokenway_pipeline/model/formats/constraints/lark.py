@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Collection, Mapping
 
-from tokenway_pipeline.model.formats.constraints.constraint import ConstraintError
 from tokenway_pipeline.model.formats.constraints.grammar import (
+    ConstraintError,
     Ebnf,
     FreeText,
     Json,

@@ -1,8 +1,9 @@
-"""The grammar of an answer that is free, until the model begins a call in its own format."""
+"""The grammar of calls in the model's own format, and of the answer around them."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tokenway_pipeline.model.formats.constraints.call_schema import arguments_schema
 from tokenway_pipeline.model.formats.constraints.grammar import (
@@ -14,7 +15,18 @@ from tokenway_pipeline.model.formats.constraints.grammar import (
     Repeat,
     Until,
 )
+from tokenway_pipeline.model.formats.harmony import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    MESSAGE,
+    REASONING_CHANNEL,
+    START,
+    STOP_TOKENS,
+    TOOL_NAMESPACE,
+)
 from tokenway_pipeline.model.formats.layout import (
+    ElementArguments,
     JsonEnvelope,
     Layout,
     LiteralArguments,
@@ -24,10 +36,14 @@ from tokenway_pipeline.model.formats.layout import (
     TaggedArguments,
     ToolFormat,
 )
+from tokenway_pipeline.model.formats.opening import Phase
 from tokenway_pipeline.model.formats.tools import Tool
 
 _SLOTS = {Slot.COUNTER: Regex("[0-9]{1,6}"), Slot.ID: Regex("[0-9A-Za-z]{9}")}
 _ANY_OBJECT = Json({"type": "object", "additionalProperties": True})
+_NEXT_HEADER = START + "assistant"
+# A header inside a message would open another one, which the grammar does not cover.
+_REST_OF_MESSAGE = (Until(END, without=(START, CHANNEL, MESSAGE, *STOP_TOKENS)), _NEXT_HEADER)
 
 
 def optional_calls(tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> Node:
@@ -60,19 +76,47 @@ def json_arguments(tool: Tool) -> Json:
     return Json(arguments_schema(tool)) if tool.strict else _ANY_OBJECT
 
 
+def harmony_turn(phase: Phase, answer: Node | None, arguments: Mapping[str, Node]) -> Node:
+    """Reasoning, then the answer or one call, each under its header. A call ends the turn."""
+    if phase is Phase.ANSWERING and answer is not None:
+        return answer
+    endings: list[Node] = [] if answer is None else [(f"{CHANNEL}final{MESSAGE}", answer)]
+    if arguments:
+        calls = tuple(
+            (f"{name} {CONSTRAIN}json{MESSAGE}", body) for name, body in arguments.items()
+        )
+        endings.append(
+            (
+                _optional_message("commentary"),
+                f"{CHANNEL}commentary to={TOOL_NAMESPACE}",
+                OneOf(calls),
+            )
+        )
+    before = _optional_message(REASONING_CHANNEL) if phase is Phase.UNDECIDED else _REST_OF_MESSAGE
+    return (before, OneOf(tuple(endings)))
+
+
+def _optional_message(channel: str) -> Node:
+    return Repeat((CHANNEL + channel + MESSAGE, _REST_OF_MESSAGE), once=True)
+
+
 class _Run:
     """A layout's calls, cut in two at the tool's name, where they begin to differ."""
 
     def __init__(self, layout: Layout, tools: Sequence[Tool], parallel: bool) -> None:
         self._layout = layout
         head, self._tail = layout.head, layout.tail
-        if isinstance(layout.arguments, JsonEnvelope):
-            head = (*head, '{"name": "', Slot.NAME, f'", "{layout.arguments.arguments_key}": ')
-            self._tail = ("}", *layout.tail)
-        cut = head.index(Slot.NAME)
-        before_name = "".join(_spelling(step) for step in head[:cut])
-        self._after_name = tuple(_step(step) for step in head[cut + 1 :])
-        self._call = OneOf(tuple((self._name(t), self._after_name, self._body(t)) for t in tools))
+        if isinstance(keys := layout.arguments, JsonEnvelope):
+            number = (f'"{keys.counter_key}": "', Slot.COUNTER, '", ') if keys.counter_key else ()
+            name = (f'"{keys.name_key}": "', Slot.NAME, f'", "{keys.arguments_key}": ')
+            head, self._tail = (*head, "{", *number, *name), ("}", *layout.tail)
+        before_name = replace(layout, head=head).before_name
+        varied = head[next(at for at, step in enumerate(head) if isinstance(step, Slot)) :]
+        cut = varied.index(Slot.NAME)
+        self._call = (
+            tuple(_step(step, "") for step in varied[:cut]),
+            OneOf(tuple(self._from_name(varied[cut:], tool) for tool in tools)),
+        )
         more = Repeat((layout.separator, before_name, self._call)) if parallel else ""
         self._rest = (more, layout.end)
         self.lead = "".join(layout.start) + before_name
@@ -83,27 +127,25 @@ class _Run:
     def after_parenthesis(self, tool: Tool) -> Node:
         return (self._body(tool), self._rest)
 
-    def _name(self, tool: Tool) -> str:
+    def _from_name(self, head: Sequence[Step], tool: Tool) -> Node:
         in_json = isinstance(self._layout.arguments, JsonEnvelope)
-        return json.dumps(tool.name, ensure_ascii=False)[1:-1] if in_json else tool.name
+        name = json.dumps(tool.name, ensure_ascii=False)[1:-1] if in_json else tool.name
+        return (*(_step(step, name) for step in head), self._body(tool))
 
     def _body(self, tool: Tool) -> Node:
         """A schema can be enforced only on JSON. Without one, the model keeps its own syntax."""
         match self._layout.arguments:
-            case TaggedArguments(knows_json=False) | LiteralArguments(keywords=False) if (
-                not tool.strict
-            ):
+            case (
+                TaggedArguments(knows_json=False)
+                | ElementArguments()
+                | LiteralArguments(keywords=False)
+            ) if self._tail and not tool.strict:
                 return (Until(self._tail[0]), self._tail[1:])
             case _:
                 return (json_arguments(tool), self._tail)
 
 
-def _spelling(step: Step) -> str:
-    assert not isinstance(step, Slot), "the name is the first slot of a head"
-    return step if isinstance(step, str) else step.literal
-
-
-def _step(step: Step) -> Node:
+def _step(step: Step, name: str) -> Node:
     if isinstance(step, Maybe):
         return Repeat((step.literal, _SLOTS[step.slot] if step.slot else ""), once=True)
-    return step if isinstance(step, str) else _SLOTS[step]
+    return step if isinstance(step, str) else _SLOTS.get(step, name)

@@ -7,7 +7,7 @@ from json.encoder import encode_basestring
 
 import msgspec
 
-from tokenway_pipeline.model.formats.scanners.cursor import Write
+from tokenway_pipeline.model.formats.parsed_output import PendingCall
 from tokenway_pipeline.model.formats.tools import STRING, Types
 
 _WORDS = {
@@ -78,19 +78,21 @@ def _valid_json(text: str) -> str | None:
 class ValueWriter:
     """Streams a value as a JSON string as soon as it can be nothing else."""
 
-    def __init__(self, types: Types, write: Write) -> None:
+    def __init__(self, types: Types, call: PendingCall, before: str) -> None:
         self._types = types
-        self._write = write
+        self._call = call
         self._parts: list[str] = []
         self._length = 0
         self._may_stream = "string" in types
         self._streaming = types == STRING
         if self._streaming:
-            write('"')
+            call.open(before, '"')
+        else:
+            call.write(before)
 
     def write(self, text: str) -> None:
         if self._streaming:
-            self._write(escaped(text))
+            self._call.write(escaped(text))
             return
         self._parts.append(text)
         self._length += len(text)
@@ -99,12 +101,16 @@ class ValueWriter:
             self._may_stream = False
             if _CONTAINERS.get(so_far[:_LONGEST_SCALAR].lstrip()[:1]) not in self._types:
                 self._streaming = True
-                self._write('"' + escaped(so_far))
+                self._call.open("", '"')
+                self._call.write(escaped(so_far))
 
     def close(self, *, whole: bool) -> None:
+        text = "".join(self._parts)
         if self._streaming:
-            self._write('"' if whole else "")
+            if whole:
+                self._call.close()
         elif whole:
-            self._write(typed_json("".join(self._parts), self._types))
+            self._call.write(typed_json(text, self._types))
         else:
-            self._write('"' + escaped("".join(self._parts)))
+            self._call.open("", '"')
+            self._call.write(escaped(text))

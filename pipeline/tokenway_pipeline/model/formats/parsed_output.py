@@ -1,18 +1,46 @@
-"""Turns what the scanners read into pieces, and decides which whitespace is only padding."""
+"""The content, reasoning and calls that the parser hands back, in pieces that are never empty."""
 
-from tokenway_pipeline.model.formats.pieces import (
-    CallArguments,
-    CallStart,
-    Content,
-    Piece,
-    Reasoning,
-)
-from tokenway_pipeline.model.formats.scanners.cursor import Cursor, Markers, Scan
+from json.encoder import encode_basestring
 
+from msgspec import Struct
+
+from tokenway_pipeline.model.formats.cursor import Cursor, Markers, Scan
+
+
+class Content(Struct, frozen=True, gc=False):
+    text: str
+
+
+class Reasoning(Struct, frozen=True, gc=False):
+    text: str
+
+
+class CallStart(Struct, frozen=True, gc=False):
+    """A tool call begins. `id` is set only if the model wrote one that can be used."""
+
+    index: int
+    name: str
+    id: str | None = None
+
+
+class CallArguments(Struct, frozen=True, gc=False):
+    """The next stretch of a call's arguments, which add up to a JSON object."""
+
+    index: int
+    text: str
+
+
+Piece = Content | Reasoning | CallStart | CallArguments
 Prose = type[Content] | type[Reasoning]
+
+# Under this key, a call's arguments keep the text that could not be read as arguments.
+UNPARSED_KEY = "_unparsed"
+_CLOSER_OF = {"{": "}", "[": "]", '"': '"'}
 
 
 class Transcript:
+    """Turns what the scanners read into pieces, and decides which whitespace is only padding."""
+
     def __init__(self, cursor: Cursor, call_padding: str) -> None:
         self.cursor = cursor
         self.kind: Prose = Content
@@ -112,21 +140,50 @@ class Transcript:
 
 
 class PendingCall:
-    """A call is announced with its first arguments. Until then it may turn out to be prose."""
+    """A call is announced with its first arguments. Until then it may turn out to be prose.
 
-    __slots__ = ("_transcript", "id", "name", "started")
+    Readers write so that closing whatever is in `unclosed` always gives valid JSON.
+    """
+
+    __slots__ = ("_transcript", "early", "id", "last", "name", "started", "unclosed", "unparsed")
 
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
         self.name = ""
         self.id: str | None = None
         self.started = False
+        # Arguments that came before the name.
+        self.early: list[str] = []
+        self.unclosed: list[str] = []
+        # Any entry, even an empty one, means that the arguments may not be what the model meant.
+        self.unparsed: list[str] = []
+        # The last character written, whitespace aside.
+        self.last = ""
 
     def write(self, text: str) -> None:
+        self.last = text.rstrip()[-1:] or self.last
         if not self.started:
+            if not self.name:
+                self.early.append(text)
+                return
             self.started = True
             self._transcript.start_call(self.name, self.id)
         self._transcript.write_arguments(text)
 
+    def open(self, before: str, mark: str) -> None:
+        """Begins an object, a list or a string."""
+        self.write(before + mark)
+        self.unclosed.append(_CLOSER_OF[mark])
+
+    def close(self, before: str = "") -> None:
+        if self.unparsed and len(self.unclosed) == 1:
+            comma = "" if self.last == "{" else ", "
+            before = f'{comma}"{UNPARSED_KEY}": {encode_basestring("".join(self.unparsed))}'
+        self.write(before + self.unclosed.pop())
+
+    def close_to(self, depth: int) -> None:
+        while len(self.unclosed) > depth:
+            self.close()
+
     def complete(self) -> None:
-        self._transcript.calls_completed += 1
+        self._transcript.calls_completed += not self.unparsed

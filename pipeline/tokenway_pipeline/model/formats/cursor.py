@@ -37,12 +37,14 @@ def markers(*literals: str) -> Markers:
 class Cursor:
     """Remembers what was read until it is settled, so that a false start can become prose."""
 
-    __slots__ = ("_settled", "_unsettled", "ended", "idle", "position", "text")
+    __slots__ = ("_settled", "_unsettled", "cut_off", "ended", "idle", "position", "text")
 
     def __init__(self) -> None:
         self.text = ""
         self.position = 0
         self.ended = False
+        # Whether the output ended at a limit, and not where the model ended its turn.
+        self.cut_off = False
         # Whether `copy_until` is waiting with nothing left over.
         self.idle = False
         self._settled = 0
@@ -66,6 +68,19 @@ class Cursor:
         passed = self.text[self.position : self.position + count]
         self.position += len(passed)
         return passed
+
+    def unread(self, text: str) -> None:
+        """Steps back over the last text that was read, which must not be settled yet."""
+        if len(text) <= self.position - self._settled:
+            self.position -= len(text)
+            return
+        self._unsettled = [self.unsettled().removesuffix(text)]
+        self.text = text + self.text[self.position :]
+        self.position = self._settled = 0
+
+    def drop_rest(self) -> None:
+        self.position = len(self.text)
+        self.settle()
 
     def look(self, count: int = 1) -> Scan[str]:
         """The next characters, which are fewer than `count` only at the end of the output."""
@@ -111,6 +126,13 @@ class Cursor:
 
     def skip_space(self) -> Scan[str]:
         return self.take_run(_SPACE)
+
+    def take_all(self, literals: Collection[str]) -> Scan[str]:
+        """As many of the literals as come next, with the whitespace around them."""
+        parts = [(yield from self.skip_space())]
+        while literal := (yield from self.take(*literals)):
+            parts += (literal, (yield from self.skip_space()))
+        return "".join(parts)
 
     def copy_until(self, stops: Markers, write: Write) -> Scan[str | None]:
         """Passes text on, up to a marker, which is left unread. None at the end of the output."""
