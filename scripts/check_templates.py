@@ -73,7 +73,7 @@ def _load_reference(folder: Path) -> Any:
 
 def _check(path: Path, tokenizer: Tokenizer, reference: Any) -> Outcomes:
     template = ChatTemplate(path.read_text(encoding="utf-8-sig"), tokenizer.named_tokens)
-    formats = ModelFormats.choose(template.source, None, None)
+    formats = ModelFormats.of(template)
     whole, warned, faults = check_nothing_lost(template)
     outcomes = {NOTHING_LOST: (f"{whole} requests whole, {warned} warned of", faults)}
     accepted, faults = check_replies_return(template, formats)

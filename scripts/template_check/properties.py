@@ -7,8 +7,14 @@ from template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling, 
 from template_check.histories import ID_STYLES, ORDERS, History, odd_tools, random_orders
 from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
-from tokenway_pipeline.model.formats import CallArguments, CallStart, ModelFormats, OutputParser
-from tokenway_pipeline.model.formats.pieces import Content, Reasoning
+from tokenway_pipeline.model.formats import (
+    CallArguments,
+    CallStart,
+    Content,
+    ModelFormats,
+    OutputParser,
+    Reasoning,
+)
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.tools import read_offer

@@ -1,64 +1,83 @@
 """Parses a template's own rendering of tool calls, which is how its model writes them."""
 
-import json
-import os
-from collections.abc import Iterable
-
-from template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling
+from template_check.conversations import NOW, TOOLS, WRITE, Json, calling, say
+from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
-from tokenway_pipeline.model.formats import CallArguments, CallStart, ModelFormats, OutputParser
+from tokenway_pipeline.model.formats import ModelFormats
+from tokenway_pipeline.model.formats.learning.probes import (
+    PREFIX,
+    QUESTION,
+    THOUGHT,
+    Call,
+    Parsed,
+    Probes,
+    parse_turn,
+)
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.tools import read_offer
 from tokenway_pipeline.protocols.openai import Conversation
 
-Calls = list[tuple[str, Json]]
-
-_CALL_LISTS: list[Calls] = [[WRITE], [NOW], [("write-file", {"path": "12"}), NOW, WRITE]]
-# The templates of these formats render one call in a turn.
-_SINGLE_CALL_FORMATS = ("llama3", "gpt-oss")
+# The prefix is how the end of the assistant's own text is found.
+_TOOLS = [
+    {**tool, "function": {**tool["function"], "name": f"{PREFIX}-{tool['function']['name']}"}}
+    for tool in TOOLS
+]
+_WRITE, _NOW = ((f"{PREFIX}-{name}", arguments) for name, arguments in (WRITE, NOW))
+_THOUGHT, _CONTENT = f"{THOUGHT}: weigh it.\n\nThen act.", "One moment."
 
 
 def parse_back(template: ChatTemplate, formats: ModelFormats) -> tuple[int, list[str]]:
-    """How many turns came back the same, whole and by the character, and what the others gave."""
-    same, faults = 0, []
-    is_single = formats.tools is not None and formats.tools.name in _SINGLE_CALL_FORMATS
-    for calls in (calls[:1] if is_single else calls for calls in _CALL_LISTS):
-        for texts in ({"reasoning_content": "Weigh it.\n\nThen act."}, {"content": "One moment."}):
-            prompt = _render(template, [ASK], add_generation_prompt=True)
-            whole = _render(template, [ASK, calling(*calls, **texts)], add_generation_prompt=False)
-            # A finished turn can lack the think block that the prompt opens.
-            shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (these are no paths)
-            cut = len(shared) if shared == prompt else _before_marker(shared)
-            prompt, output = whole[:cut], whole[cut:]
-            results = [_parse(formats, prompt, chunks) for chunks in ([output], output)]
-            if results == [calls, calls]:
+    """How many turns came back the same, whole and by the character, and what the others gave.
+
+    A turn holds calls and a thought or a text. All of it must come back, and no markup with it.
+    """
+    same, faults = 0, [formats.fault] if formats.fault else []
+    probes, rules = Probes(template.for_tools), template.for_tools.turn_rules(has_tools=True)
+    if not probes.writes_calls or rules is None:
+        return 0, ["its calls cannot be rendered"]
+    tools = read_offer(Conversation.model_validate({"messages": [], "tools": _TOOLS})).tools
+    write = _WRITE if _shows_null(template) else (_WRITE[0], _WRITE[1] | {"extra": {"a": [1]}})
+    call_lists = [[write], [_NOW]]
+    if rules.shows_parallel_calls:
+        call_lists.append([(write[0], {"path": "12"}), _NOW, write])
+    for calls in call_lists:
+        for thought, content in ((_THOUGHT, ""), ("", _CONTENT)):
+            if content and not rules.shows_content_with_calls:
+                continue
+            whole = _render(template, calls, content=content, reasoning_content=thought or None)
+            turn = probes.split(whole, _render(template, []))
+            if turn is None:
+                faults.append(f"a turn with {len(calls)} calls cannot be rendered")
+                continue
+            if content and any(stop in turn.output.partition(content)[2] for stop in probes.stops):
+                continue  # The template makes two turns of it.
+            results = [
+                parse_turn(turn, formats.reasoning, formats.tools, tools, by_character=singly)
+                for singly in (False, True)
+            ]
+            shown = [text if text in turn.output else "" for text in (thought, content)]
+            # Some templates have only the thought's place for a text beside calls.
+            right = [Parsed(*shown, calls), *([Parsed(shown[1], "", calls)] if content else [])]
+            if results[0] == results[1] and results[0] in right:
                 same += 1
             else:
-                faults.append(f"{output!r} parsed as {results}")
+                faults.append(f"{results[0]} came of {turn.output!r}")
     return same, faults
 
 
-def _before_marker(text: str) -> int:
-    """Two different markers can begin alike, and the cut must not fall inside one."""
-    opened = text.rfind("<")
-    return opened if opened > text.rfind(">") else len(text)
+def _shows_null(template: ChatTemplate) -> bool:
+    """No parser can tell null from an empty string, if the template writes them alike."""
+    null, empty = (_render(template, [(_WRITE[0], {"tags": [item]})]) for item in (None, ""))
+    return null != empty
 
 
-def _render(template: ChatTemplate, messages: list[Json], **fields: bool) -> str:
-    chat = Conversation.model_validate({"messages": messages, "tools": TOOLS, **fields})
-    return render_chat(chat, read_offer(chat), template, Audit())
-
-
-def _parse(formats: ModelFormats, prompt: str, chunks: Iterable[str]) -> Calls | None:
-    tools = read_offer(Conversation.model_validate({"messages": [], "tools": TOOLS})).tools
-    parser = OutputParser(formats.reasoning, formats.tools, tools, prompt)
-    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish()
-    if not parser.calls_complete:
-        return None
-    names = [piece.name for piece in pieces if isinstance(piece, CallStart)]
-    arguments = [""] * len(names)
-    for piece in pieces:
-        if isinstance(piece, CallArguments):
-            arguments[piece.index] += piece.text
-    return list(zip(names, map(json.loads, arguments), strict=True))
+def _render(template: ChatTemplate, calls: list[Call], **texts: str | None) -> str:
+    """The question with a turn of these calls, or with none the prompt for that turn."""
+    messages: list[Json] = [say("user", QUESTION), *([calling(*calls, **texts)] if calls else [])]
+    fields = {"messages": messages, "tools": _TOOLS, "add_generation_prompt": not calls}
+    chat = Conversation.model_validate(fields)
+    try:
+        return render_chat(chat, read_offer(chat), template, Audit())
+    except FieldError:
+        return ""

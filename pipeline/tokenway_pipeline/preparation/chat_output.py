@@ -1,7 +1,7 @@
 """Decides how a chat's output is parsed."""
 
 from tokenway_pipeline.model import Model
-from tokenway_pipeline.model.formats import ReplyConstraint
+from tokenway_pipeline.model.formats import ModelFormats, ReplyConstraint
 from tokenway_pipeline.model.formats.opening import holds_turn_start
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.prepared import Parsing
@@ -34,8 +34,7 @@ def plan_parsing(
     """None where the output is all content."""
     reasoning, native = model.formats.reasoning, model.formats.tools
     calls = constraint.tool_format if constraint else native
-    if offer.tools and native is None and not offer.required:
-        cause = "calls stay in the content, since no format is known; give --tool-call-parser"
+    if offer.tools and (cause := _doubt(model.formats, offer)):
         audit.warn("tools", "; ".join(filter(None, [audit.warnings.get("tools"), cause])))
     finds_calls = bool(offer.tools) and calls is not None
     has_channels = model.formats.has_channels
@@ -57,6 +56,17 @@ def plan_parsing(
         earlier_calls=sum(len(message.get("tool_calls") or ()) for message in request.messages),
         always_has_content=request.return_meta_info or request.input_ids is not None,
     )
+
+
+def _doubt(formats: ModelFormats, offer: Offer) -> str | None:
+    if formats.tools is None and not offer.required:
+        return "calls stay in the content, since no format is known; give --tool-call-parser"
+    if formats.tools and formats.fault:
+        return (
+            "calls may be missed or markup may leak, since the chat template's own turn does not"
+            " parse back; see the router's log"
+        )
+    return None
 
 
 def markers_to_keep(parsing: Parsing | None, model: Model) -> tuple[str, ...]:

@@ -20,8 +20,8 @@ class ModelFlags:
         None, MODEL, "a template to use in place of the model's", metavar="FILE"
     )
     tool_call_parser: str | None = option(
-        None, MODEL, "the format of its tool calls; else told from the template", metavar="NAME"
+        None, MODEL, "the format of its tool calls; else learned from the template", metavar="NAME"
     )
     reasoning_parser: str | None = option(
-        None, MODEL, "the format of its reasoning; else told from the template", metavar="NAME"
+        None, MODEL, "the format of its reasoning; else learned from the template", metavar="NAME"
     )

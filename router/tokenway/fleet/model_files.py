@@ -16,7 +16,7 @@ from tokenway.options import ConfigError, did_you_mean
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.discovery import Sources, find_sources, read_sources
 from tokenway_pipeline.model.files import ModelFileError, read_config, read_json
-from tokenway_pipeline.model.formats import REASONING_FORMATS, TOOL_FORMATS, ModelFormats
+from tokenway_pipeline.model.formats import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES, ModelFormats
 from tokenway_pipeline.model.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -36,9 +36,9 @@ class ModelFileCache:
         self._override = config.tokenizer_path or config.model_path
         self._override_flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
         self._template = _read_template(config.chat_template) if config.chat_template else None
-        self._tool_format = _known("--tool-call-parser", config.tool_call_parser, TOOL_FORMATS)
+        self._tool_format = _known("--tool-call-parser", config.tool_call_parser, TOOL_PARSER_NAMES)
         self._reasoning_format = _known(
-            "--reasoning-parser", config.reasoning_parser, REASONING_FORMATS
+            "--reasoning-parser", config.reasoning_parser, REASONING_PARSER_NAMES
         )
         self._loading: dict[str, asyncio.Task[ModelFiles]] = {}
 
@@ -78,6 +78,8 @@ class ModelFileCache:
             f.name if f else "none" for f in (files.formats.tools, files.formats.reasoning)
         )
         logger.info("%s: tool-call format %s, reasoning format %s", path, tools, reasoning)
+        if fault := files.formats.fault:
+            logger.warning("%s: the chat template's own turn does not parse back: %s", path, fault)
         return files
 
     def _load_archive(self, archive: bytes) -> ModelFiles:
@@ -89,8 +91,8 @@ class ModelFileCache:
         tokenizer = Tokenizer.load(folder)
         sources = self._template or find_sources(folder)
         template = ChatTemplate.of(sources, tokenizer.named_tokens) if sources else None
-        source = template.source + template.for_tools.source if template else ""
-        formats = ModelFormats.choose(source, self._tool_format, self._reasoning_format)
+        stop_tokens = [text for i, text in tokenizer.added_tokens.items() if i in tokenizer.eos_ids]
+        formats = ModelFormats.of(template, self._tool_format, self._reasoning_format, stop_tokens)
         generation = read_json(folder / "generation_config.json")
         return ModelFiles(tokenizer, template, formats, read_config(folder), generation)
 

@@ -1,11 +1,17 @@
 """Chooses the formats in which one model writes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.formats.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
+from tokenway_pipeline.model.formats.learning.calls import learn_calls
+from tokenway_pipeline.model.formats.learning.probes import Probes
+from tokenway_pipeline.model.formats.learning.thoughts import learn_reasoning
+
+_OFF = "passthrough"
 
 # A format's name, then what its template must contain. The first row that fits wins, so a row
 # stands above those that ask for less.
@@ -49,13 +55,50 @@ _REASONING_SIGNS = (
 class ModelFormats:
     tools: ToolFormat | None = None
     reasoning: ReasoningFormat | None = None
+    # Set if the template's own turns do not parse back in these formats: what goes wrong.
+    fault: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        template: ChatTemplate | None,
+        tools: str | None = None,
+        reasoning: str | None = None,
+        stop_tokens: Collection[str] = (),
+    ) -> Self:
+        """The formats given by name, else those detected if they hold, else learned ones."""
+        if template is None:
+            return cls.choose("", tools, reasoning)
+        source = template.source + template.for_tools.source
+        named, probes = (
+            cls.choose(source, tools, reasoning),
+            Probes(template.for_tools, stop_tokens),
+        )
+        calls, thoughts = named.tools, named.reasoning
+        # A parser that is turned off is at no fault, so the proof uses the one that would serve.
+        reader = thoughts if reasoning != _OFF else detect_reasoning_format(source)
+        is_given = reasoning in REASONING_FORMATS and reasoning != _OFF
+        if not is_given and (reader is None or probes.reasoning_fault(reader)):
+            learned = learn_reasoning(probes, reader)
+            if learned and not probes.reasoning_fault(learned):
+                reader = learned
+        if tools not in TOOL_FORMATS and probes.call_fault(reader, calls):
+            layout = learn_calls(probes, reader)
+            if layout and not probes.call_fault(reader, layout):
+                calls = layout
+        fault = None if tools == _OFF else probes.call_fault(reader, calls)
+        if reasoning == _OFF:
+            return cls(calls, None, fault)
+        if reader or probes.writes_calls:
+            fault = fault or probes.reasoning_fault(reader)
+        return cls(calls, reader, fault)
 
     @classmethod
     def choose(cls, template_source: str, tools: str | None, reasoning: str | None) -> Self:
-        """A format that is not named is detected. `passthrough`, with no markers, is no format."""
-        calls = TOOL_FORMATS[tools] if tools else detect_tool_format(template_source)
-        thoughts = (
-            REASONING_FORMATS[reasoning] if reasoning else detect_reasoning_format(template_source)
+        """Only among the named formats, by the signs in a template's source, and with no proof."""
+        calls = TOOL_FORMATS.get(tools or "") or detect_tool_format(template_source)
+        thoughts = REASONING_FORMATS.get(reasoning or "") or detect_reasoning_format(
+            template_source
         )
         return cls(
             calls if calls and calls.markers else None,

@@ -35,7 +35,8 @@ Prose = type[Content] | type[Reasoning]
 
 # Under this key, a call's arguments keep the text that could not be read as arguments.
 UNPARSED_KEY = "_unparsed"
-_CLOSER_OF = {"{": "}", "[": "]", '"': '"'}
+_NO_VALUE = " null"
+_CLOSER_OF = {"{": "}", "[": "]", '"': '"', ":": _NO_VALUE}
 
 
 class Transcript:
@@ -170,9 +171,20 @@ class PendingCall:
             self._transcript.start_call(self.name, self.id)
         self._transcript.write_arguments(text)
 
+    @property
+    def is_in_value(self) -> bool:
+        """Whether to close now would cut a string short, or leave a key with no value."""
+        return self.unclosed[-1] in ('"', _NO_VALUE)
+
+    def add(self, text: str) -> None:
+        """Writes a value, or the start of one."""
+        if self.unclosed and self.unclosed[-1] == _NO_VALUE:
+            self.unclosed.pop()
+        self.write(text)
+
     def open(self, before: str, mark: str) -> None:
-        """Begins an object, a list or a string."""
-        self.write(before + mark)
+        """Begins an object, a list, a string, or with a colon the value of a key."""
+        self.add(before + mark)
         self.unclosed.append(_CLOSER_OF[mark])
 
     def close(self, before: str = "") -> None:

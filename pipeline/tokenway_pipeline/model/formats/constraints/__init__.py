@@ -153,10 +153,15 @@ class _Writer:
         if opening.phase is Phase.UNDECIDED:
             # A worker that waited for the block to close would never constrain a reply without one.
             block = (_NEWLINES, self.reasoning.open, thoughts)
-            return self.write((Repeat(block, once=True), answer))
+            return self.write((Repeat(block, once=True), self._opened(answer)))
         if self.engine.defers:
             return self.write(answer, deferred=True)
-        return self.write((thoughts, answer))
+        return self.write((thoughts, self._opened(answer)))
+
+    def _opened(self, answer: Node) -> Node:
+        """The model may put its usual marker before the answer."""
+        marker = self.reasoning and self.reasoning.answer_open
+        return (Repeat(marker, once=True), answer) if marker else answer
 
     def write(self, node: Node, *, deferred: bool = False) -> ReplyConstraint:
         kind, text = self._spell(node)

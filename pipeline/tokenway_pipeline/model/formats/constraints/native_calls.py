@@ -51,7 +51,7 @@ def optional_calls(tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: 
     openers = tool_format.prose_openers
     triggers: dict[str, Node] = {}
     for opener in openers:
-        if len(opener) == 1:
+        if opener == "[":
             # One character is common in prose, so only a tool's name after it forces a call.
             run = _Run(tool_format.by_opener[opener], tools, parallel)
             triggers |= {run.lead + tool.name + "(": run.after_parenthesis(tool) for tool in tools}

@@ -47,7 +47,7 @@ class BlockReader:
         if thinking or not opening.continued:
             if reasoning.answer_open and (yield from cursor.take_spaced(reasoning.answer_open)):
                 cursor.settle()
-            elif self._format.leading_openers:
+            if self._format.leading_openers:
                 yield from self._read_leading_calls()
         reopener = (reasoning.open,) if may_reopen and reasoning.reopens else ()
         code_marks = _CODE_MARKS if self._tools else ()

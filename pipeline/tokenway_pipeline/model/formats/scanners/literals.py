@@ -93,10 +93,12 @@ class LiteralReader:
                 types = ANY_TYPE
                 if keyed:
                     key = yield from self._read_key()
-                    colon = key and (yield from self._read_colon("=" if closer == ")" else ":"))
-                    if not key or not colon:
+                    space = yield from cursor.skip_space()
+                    if not key or not (yield from cursor.take("=" if closer == ")" else ":")):
                         return False
-                    owed += key + colon
+                    call.open(owed + key + self._kept(space), ":")
+                    space = yield from cursor.skip_space()
+                    owed = self._kept(space) if self._is_json else " "
                     if self._types_of and not enclosing:
                         types = self._types_of(json.loads(key))
                 if (yield from cursor.look()) in _CLOSER_OF:
@@ -132,13 +134,6 @@ class LiteralReader:
         ).rstrip()
         return quoted(word) if word else None
 
-    def _read_colon(self, spelling: str) -> Scan[str | None]:
-        before = yield from self._cursor.skip_space()
-        if not (yield from self._cursor.take(spelling)):
-            return None
-        after = yield from self._cursor.skip_space()
-        return f"{self._kept(before)}:{self._kept(after)}" if self._is_json else ": "
-
     def _read_quoted(self) -> Scan[str | None]:
         parts: list[str] = []
         opener = yield from self._cursor.take(*self._quotes)
@@ -168,7 +163,7 @@ class LiteralReader:
             return None
         # Strings have quotes here, so only a schema that wants a string makes a word one.
         wants_string = types <= {"string", "null"}
-        call.write(owed + typed_json(word, types | {"null"} if wants_string else ANY_TYPE - STRING))
+        call.add(owed + typed_json(word, types | {"null"} if wants_string else ANY_TYPE - STRING))
         return text[len(word) :]
 
     def _copy_string(self, quote: Quote, closer: str) -> Scan[bool]:
@@ -283,5 +278,5 @@ def mend_arguments(
 
 def set_aside(call: PendingCall, rest: str) -> None:
     """Brackets alone say nothing that closing the open ones does not."""
-    if rest.strip(_JSON_SPACE + ",}])") or call.unclosed[-1:] == ['"']:
+    if rest.strip(_JSON_SPACE + ",}])") or call.is_in_value:
         call.unparsed.append(rest.strip())
