@@ -1,8 +1,10 @@
 import asyncio
+import logging
 
 import pytest
 
 from tests.support.clusters import CHAT, HELLO, control
+from tests.support.processes import free_port
 from tests.support.simulators import simulator, until
 from tokenway.backends.sglang_settings import context_length
 from tokenway_pipeline.fleet import Role
@@ -40,6 +42,34 @@ async def test_the_fleet_is_described(start):
     assert [card["id"] for card in (await cluster.get("/v1/models")).json["data"]] == ["org/tiny"]
     assert (await cluster.get("/v1/models/org/tiny")).json["max_model_len"] == 100
     assert (await cluster.get("/get_model_info")).json["weight_version"] == "v7"
+
+
+@pytest.mark.parametrize("ending", ["/v1", "/v1/"])
+async def test_an_http_workers_url_may_end_in_v1(start, tiny_model, ending):
+    cluster = await start(count=0)
+    async with simulator(tiny_model, protocol="http") as worker:
+        for url in worker.url + ending, worker.url:
+            await cluster.whole("/workers", {"url": url})
+        assert [w["url"] for w in (await cluster.get("/workers")).json["workers"]] == [
+            worker.url + ending
+        ]
+        await cluster.whole(CHAT, {"messages": HELLO, "max_tokens": 1})
+        for wrong in worker.url + "/v2", worker.url.replace("http", "grpc") + ending:
+            assert (await cluster.post("/workers", {"url": wrong})).error["param"] == "url"
+        await cluster.whole("/remove_worker", {"url": worker.url + ending})
+    assert (await cluster.get("/list_workers")).json == {"urls": []}
+
+
+@pytest.mark.parametrize("scheme", ["grpc", "http"])
+async def test_a_worker_that_has_yet_to_start_is_no_alarm(start, caplog, scheme):
+    caplog.set_level(logging.INFO, "tokenway.fleet")
+    cluster, url = await start(count=0), f"{scheme}://127.0.0.1:{free_port()}"
+    member = cluster.router.registry.add(url, Role.REGULAR, None)
+    await until(lambda: member.unreachable)
+    assert [line for line in caplog.messages if url in line] == [
+        f"waiting for {url} to open its port"
+    ]
+    assert "onnect" in (await cluster.get("/workers")).json["workers"][0]["problem"]
 
 
 async def test_round_robin_takes_turns(start):

@@ -1,10 +1,12 @@
 import asyncio
 import json
 import random
+from pathlib import Path
 
 import pytest
 
 from tokenway.cli import main
+from tokenway.replay.trace import read_trace
 
 GOOD = {"timestamp": 0, "input_length": 1100, "output_length": 11, "hash_ids": [1, 2, 3]}
 
@@ -51,9 +53,16 @@ def test_a_byte_order_mark_and_blank_lines_are_fine(tmp_path):
     assert main(["replay", str(path)]) == 0
 
 
-@pytest.mark.parametrize(
-    "bad", ["{", "[]", {"timestamp": 1}, GOOD | {"input_length": 0}, GOOD | {"hash_ids": [1]}]
-)
+def test_a_whole_number_may_be_written_as_a_float(tmp_path):
+    floats = {"input_length": 1100.0, "output_length": 11.0, "hash_ids": [1.0, 2.0, 3.0]}
+    one, other = read_trace(Path(write(tmp_path, GOOD, GOOD | floats)), 512)
+    assert repr(other) == repr(one)
+
+
+WRONG = [{"input_length": 0}, {"input_length": 1100.5}, {"hash_ids": [1]}, {"timestamp": "inf"}]
+
+
+@pytest.mark.parametrize("bad", ["{", "[]", {"timestamp": 1}, *(GOOD | one for one in WRONG)])
 def test_a_bad_line_is_reported_with_its_number(tmp_path, capsys, bad):
     assert main(["replay", write(tmp_path, GOOD, "", bad)]) == 2
     assert "trace.jsonl, line 3: " in capsys.readouterr().err

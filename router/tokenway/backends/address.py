@@ -25,7 +25,9 @@ class Address:
             port = parts.port or _DEFAULT_PORTS.get(parts.scheme)
         except ValueError:
             raise ValueError(wrong) from None
-        extras = parts.path.strip("/") or parts.query or parts.fragment
+        # OpenAI's clients are given a server's URL with /v1, so that is how people know it.
+        paths = ("", "v1") if parts.scheme.startswith("http") else ("",)
+        extras = parts.path.strip("/") not in paths or parts.query or parts.fragment
         host = parts.hostname or ""
         is_host = host.isascii() and host.translate(dict.fromkeys(b".-_:%")).isalnum()
         if parts.scheme not in _DEFAULT_PORTS or not is_host or not port or extras:

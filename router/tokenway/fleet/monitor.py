@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable
 from contextlib import suppress
 from time import perf_counter
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 # Between the probes of a worker that is in doubt.
 _SOON_SECONDS = 0.1
+_PORT_IS_CLOSED = re.compile("Connection refused|Connect call failed")  # as gRPC and aiohttp say
 
 
 class Describe(Protocol):
@@ -117,7 +119,12 @@ class Monitor:
 
     def _note(self, problem: str, level: int) -> None:
         member = self._member
-        if problem != member.problem:
+        if problem == member.problem:
+            return
+        member.problem = problem
+        if member.description is None and _PORT_IS_CLOSED.search(problem):
+            # An engine that is started beside the router takes a while, and that is no fault.
+            logger.info("waiting for %s to open its port", member.worker.url)
+        else:
             level = logging.ERROR if problem.startswith("its ") else level
             logger.log(level, "%s is not routable: %s", member.worker.url, problem)
-        member.problem = problem

@@ -17,7 +17,7 @@ _HIGH_BYTES = bytes(4 + byte % 64 for byte in range(256))
 
 
 class Record(msgspec.Struct, frozen=True):
-    timestamp: Annotated[float, msgspec.Meta(ge=0)]  # in milliseconds
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e18)]  # in milliseconds
     input_length: Annotated[int, msgspec.Meta(ge=1)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=2**24)]
     hash_ids: list[int]  # each stands for a block of the prompt and all before it
@@ -38,8 +38,8 @@ def read_trace(path: Path, block_size: int, limit: int | None = None) -> list[Re
 
 
 def _read_line(line: bytes, block_size: int, place: str) -> Record:
-    try:
-        record = msgspec.json.decode(line, type=Record)
+    try:  # Not strict, since a table that was saved as JSON writes 1100 as 1100.0.
+        record = msgspec.json.decode(line, type=Record, strict=False)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{place}: {error}") from None
     blocks = -(-record.input_length // block_size)
