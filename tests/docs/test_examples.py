@@ -41,7 +41,7 @@ def split(command):
     variables = {}
     while "=" in words[0]:
         name, _, variables[name] = words.pop(0).partition("=")
-    for starter in ["uv", "run"], ["python"]:
+    for starter in ["uv", "run"], ["--no-dev"], ["python"]:
         if words[: len(starter)] == starter:
             del words[: len(starter)]
     return variables, words
