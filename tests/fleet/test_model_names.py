@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO
+from tests.support.peers import two_processes
 from tests.support.routing import body, join
 from tests.support.simulators import Fault, simulator, until
 from tokenway.fleet.names import NameHistory
@@ -156,6 +157,24 @@ async def test_new_weights_from_disk_keep_the_name(start, tiny_model):
         answer = await ask(cluster, model)
         assert (answer.status, WARNING in answer.headers) == (200, False)
     assert [(await ask(cluster, model)).status for model in ("/steps/1", "policy")] == [200, 200]
+
+
+async def test_a_process_that_starts_later_knows_the_names(tiny_model):
+    async with (
+        simulator(tiny_model, **named("a", protocol="http")) as a,
+        simulator(tiny_model, **named("b", protocol="http")) as b,
+        two_processes() as router,
+    ):
+        client = await router.client()
+        for worker in a, b:
+            await client.whole("/workers", {"url": worker.url})
+        await remove(client, a)
+        kept, killed = router.children
+        killed.kill()
+        await until(lambda: len(children := router.children) == 2 and killed not in children)
+        [new] = [child for child in router.children if child != kept]
+        client = await router.client_of(new)
+        assert [(await ask(client, name)).status for name in ("a", "b")] == [503, 200]
 
 
 def test_the_first_version_of_the_shared_names_is_read():

@@ -84,6 +84,7 @@ class Method(StrEnum):
     LIST_ROUTABLE = "routable"
     SEND_ESTIMATES = "teach"
     IS_READY = "ready"
+    MODEL_NAMES = "model_names"
     IS_CUT_OFF = "is_cut_off"
     OWN_METRICS = "own_metrics"
     ALL_METRICS = "all_metrics"

@@ -27,6 +27,7 @@ from tokenway.observability.scraping import serve_metrics
 from tokenway.peers import Peers, open_peers
 from tokenway.peers.catch_up import CatchUp
 from tokenway.peers.messages import Method
+from tokenway.peers.names import recall_names
 from tokenway.peers.publisher import with_publisher
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway.peers.subscriber import PlacementSubscriber
@@ -80,7 +81,7 @@ async def open_router(
         is_linked = bool(peers.bus.links)
         if is_linked:
             selector = with_publisher(selector, peers.bus)
-        registry = await stack.enter_async_context(Registry(config))
+        registry = await stack.enter_async_context(Registry(config, await recall_names(peers)))
         registry_sync = RegistrySync(registry, peers)
         await stack.enter_async_context(follow_reports(registry, selector, config))
         await stack.enter_async_context(discover_workers(registry, config))
