@@ -6,7 +6,7 @@ Each token goes alone through the stop decoder, the parser and the event writer.
 import json
 from time import process_time
 
-from tokenway.hub import DEFAULT_MODEL, locate
+from tokenway.fleet.hub import DEFAULT_MODEL, locate
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats import ModelFormats

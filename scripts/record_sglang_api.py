@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 import grpc
 
-from tokenway.backends.sglang_api.call import SERVICE
+from tokenway.backends.sglang.api_call import SERVICE
 from tokenway.config import RouterConfig
 from tokenway.protos import sglang_api_pb2 as pb
 from tokenway.server import open_router

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Self
 
+from tokenway.cli import router_parser
 from tokenway.config import RouterConfig
+from tokenway.config.options import ConfigError, add_flags, did_you_mean, option, read_flags
 from tokenway.config.sources.parser import SettingsParser
-from tokenway.options import ConfigError, add_flags, did_you_mean, option, read_flags
-from tokenway.parsers import router_parser
 
 __all__ = ["RouterArgs", "launch_router", "main", "parse_router_args"]
 

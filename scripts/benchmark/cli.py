@@ -20,9 +20,9 @@ from benchmark.results import Results
 from benchmark.routers import SMG, SMG_VERSION, TOKENWAY, find_smg, find_tokenway
 from benchmark.tail import TAIL, TAIL_MIXED, measure_capacity, measure_tail, streams_to_offer
 from benchmark.workloads import CPU_WORKLOADS, LARGE_REPLY
-from tokenway.backends.transports.choices import TRANSPORTS
-from tokenway.hub import DEFAULT_MODEL, locate
-from tokenway.options import bounded
+from tokenway.backends.grpc.channel import TRANSPORTS
+from tokenway.config.options import bounded
+from tokenway.fleet.hub import DEFAULT_MODEL, locate
 from tokenway_pipeline.model.tokenizer import Tokenizer
 
 _GROUPS = {

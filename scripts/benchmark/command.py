@@ -10,7 +10,7 @@ import msgspec
 
 from benchmark.errors import BenchmarkError
 from benchmark.processes import bytecode_cached, run_until_signalled
-from tokenway.hub import ModelNotFoundError
+from tokenway.fleet.hub import ModelNotFoundError
 
 T = TypeVar("T")
 

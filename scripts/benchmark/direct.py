@@ -13,7 +13,7 @@ from benchmark.errors import BenchmarkError
 from benchmark.exchange import Ask, Content, Recording, Reply
 from benchmark.processes import LOOPBACK
 from benchmark.servers import Server
-from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.address import Endpoint
 from tokenway.backends.transports.http2.transport import Http2Transport
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.tokenizer import Tokenizer

@@ -15,7 +15,7 @@ import uvloop
 from grpc import StatusCode
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.address import Endpoint
 from tokenway.backends.transports.http2.transport import Http2Transport
 from tokenway_pipeline.model.tokenizer import Tokenizer, TokenTable
 

@@ -13,8 +13,8 @@ import psutil
 from benchmark.command import positive, run_or_exit
 from benchmark.routers import SMG_VERSION, find_smg, find_tokenway
 from benchmark.servers import MODEL_NAME, Router, has_workers, start_router, start_simulator
-from tokenway.hub import DEFAULT_MODEL, locate
-from tokenway.options import ConfigError, bounded
+from tokenway.config.options import ConfigError, bounded
+from tokenway.fleet.hub import DEFAULT_MODEL, locate
 from tokenway.replay.live import replay_live
 from tokenway.replay.results import Result, table
 from tokenway.replay.settings import ReplaySettings

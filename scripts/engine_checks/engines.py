@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.processes import TOKENWAY, free_port
-from tokenway.hub import locate
+from tokenway.fleet.hub import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024

@@ -5,7 +5,7 @@ import sys
 import gguf
 
 from scripts.engine_checks.engines import MODEL
-from tokenway.hub import locate
+from tokenway.fleet.hub import locate
 from tokenway.workers.embedded.checkpoint import read_architecture, read_weights
 from tokenway_pipeline.model.files import read_json
 

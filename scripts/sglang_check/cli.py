@@ -24,7 +24,7 @@ from sglang_check.sampling import DEFAULTS, sampling_cases, with_model_defaults
 from sglang_check.scheduler_log import SchedulerLog
 from sglang_check.servers import ROOT, Setup, Urls, Way, serving
 from sglang_check.tiny_experts import write_tiny_experts
-from tokenway.hub import DEFAULT_MODEL, ModelNotFoundError, locate
+from tokenway.fleet.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway_pipeline.model.files import read_config
 from tokenway_pipeline.model.tokenizer import Tokenizer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from tokenway.hub import DEFAULT_MODEL, locate
+from tokenway.fleet.hub import DEFAULT_MODEL, locate
 
 _LAYERS, _EXPERTS, _EXPERTS_PER_TOKEN, _WIDTH = 3, 8, 2, 64
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.clusters import CHAT, COMPLETIONS
 from tests.support.simulators import simulator, simulator_pair
 from tokenway.cli import main
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 
 
 async def test_a_wrong_base_url_is_told_the_route(single):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO
-from tokenway.backends.grpc_shared.prompt_field import serialize_with_prompt
+from tokenway.backends.grpc.call import serialize_with_prompt
 
 LONG = 1500
 SIM = {"context_length": 8192}

@@ -6,7 +6,7 @@ import pytest
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO
 from tests.support.routing import body, ids, join, route
 from tests.support.simulators import Fault, simulator, until
-from tokenway.backends.sglang_grpc.loras import launched_loras
+from tokenway.backends.sglang.settings import launched_loras
 
 BASE = {"served_model_name": "base"}
 BOTH = BASE | {"lora_paths": ["red=/loras/r", "blue=/loras/b"]}

@@ -10,9 +10,9 @@ import pytest
 from tests.chat.support import TEMPLATE, TOOLS, prompt_for
 from tests.support.simulators import simulator, until
 from tests.support.tiny_model import write_tiny_model
-from tokenway.backends.grpc_shared import tokenizer_download
+from tokenway.backends.grpc import smg_adapter
+from tokenway.config.options import ConfigError
 from tokenway.fleet import tokenizer_archive
-from tokenway.options import ConfigError
 from tokenway.workers.grpc_face import servicer
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.model.files import ModelFileError
@@ -106,7 +106,7 @@ async def test_a_damaged_or_huge_archive_is_not_used(join_from_afar, monkeypatch
 
     monkeypatch.setattr(servicer, "archive_chunks", damaged)
     assert "sha256" in (await join_from_afar())[1]
-    monkeypatch.setattr(tokenizer_download, "MAX_ARCHIVE_BYTES", 100)
+    monkeypatch.setattr(smg_adapter, "MAX_ARCHIVE_BYTES", 100)
     assert "more than 100 bytes" in (await join_from_afar())[1]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.chat.support import TOOLS, prompt_for
 from tests.support.clusters import CHAT, HELLO
-from tokenway.up import DEFAULT_TEMPLATE
+from tokenway.cli.up import DEFAULT_TEMPLATE
 
 HEADER = "<|im_start|>assistant\n"
 PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]

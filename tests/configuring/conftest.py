@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from tokenway.cli import router_parser
 from tokenway.config import RouterConfig
-from tokenway.options import read_flags
-from tokenway.parsers import router_parser
+from tokenway.config.options import read_flags
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ import pytest
 
 from tests.support.processes import TOKENWAY, free_port, tokenway, wait_until_ready
 from tokenway.cli import main
+from tokenway.config.options import ConfigError
 from tokenway.launch_router import RouterArgs, launch_router
-from tokenway.options import ConfigError
 
 DOC = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
 

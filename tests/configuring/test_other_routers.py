@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tokenway.cli import router_parser
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
-from tokenway.parsers import router_parser
+from tokenway.config.options import ConfigError
 
 HERE = Path(__file__).parent
 THEIRS = (HERE / "other_routers_flags.txt").read_text().partition("\n")[2].split()

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tests.support.docs import example
+from tokenway.cli import router_parser, worker_parser
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
-from tokenway.parsers import router_parser, worker_parser
+from tokenway.config.options import ConfigError
 
 EXAMPLE = example("configuration.md", "pd_disaggregation")
 MEANING = RouterConfig(

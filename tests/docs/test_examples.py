@@ -141,7 +141,7 @@ async def test_curl_gets_an_answer(words, single):
 @each("tokenway up")
 def test_up_is_only_parsed(words, monkeypatch):
     """It loads a model. tests/e2e/test_up.py runs it, with and without --pair."""
-    monkeypatch.setattr("tokenway.up.run_up", lambda config, **_: config.check() or 17)
+    monkeypatch.setattr("tokenway.cli.up.run_up", lambda config, **_: config.check() or 17)
     assert cli.main(words[1:]) == 17
 
 

@@ -12,8 +12,8 @@ import pytest
 from tests.support.docs import example
 from tests.support.processes import free_port, tokenway, wait_until_ready
 from tests.support.tools import program
-from tokenway.hub import DEFAULT_MODEL, locate
-from tokenway.up import DEFAULT_TEMPLATE
+from tokenway.cli.up import DEFAULT_TEMPLATE
+from tokenway.fleet.hub import DEFAULT_MODEL, locate
 from tokenway_pipeline.model.chat_template import ChatTemplate
 
 pytestmark = pytest.mark.timeout(600)

@@ -6,7 +6,7 @@ import pytest
 from tests.support.clusters import CHAT, HELLO, control
 from tests.support.processes import free_port
 from tests.support.simulators import simulator, until
-from tokenway.backends.sglang_settings import context_length
+from tokenway.backends.sglang.settings import context_length
 from tokenway_pipeline.fleet import Role
 
 SHORT = {"text": "a", "sampling_params": {"max_new_tokens": 1}}

@@ -9,7 +9,7 @@ from tests.support.clusters import CHAT, COMPLETIONS, HELLO
 from tests.support.peers import two_processes
 from tests.support.routing import body, join
 from tests.support.simulators import Fault, simulator, until
-from tokenway.fleet.names import NameHistory
+from tokenway.fleet.models import NameHistory
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceStub
 

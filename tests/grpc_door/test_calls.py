@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.grpc_door.support import add_up, ask, chat, failure, generate
 from tests.support.simulators import Fault, until
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceStub
 

@@ -17,7 +17,7 @@ def no_other_cluster(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-    monkeypatch.setattr("tokenway.discovery.credentials.SERVICE_ACCOUNT", tmp_path / "account")
+    monkeypatch.setattr("tokenway.fleet.discovery.watching.SERVICE_ACCOUNT", tmp_path / "account")
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +51,7 @@ async def engine(tiny_model, pod_port):
 
 @pytest.fixture
 def log(caplog):
-    logger = logging.getLogger("tokenway.discovery")
+    logger = logging.getLogger("tokenway.fleet.discovery")
     logger.addHandler(caplog.handler)
     with caplog.at_level(logging.DEBUG, logger.name):
         yield caplog

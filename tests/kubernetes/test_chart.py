@@ -14,9 +14,9 @@ from tests.kubernetes.control_plane import Namespace
 from tests.support.docs import example
 from tests.support.processes import free_port, tokenway, wait_until_ready
 from tests.support.tools import program
+from tokenway.cli import router_parser
 from tokenway.config import RouterConfig
-from tokenway.options import read_flags
-from tokenway.parsers import router_parser
+from tokenway.config.options import read_flags
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/tokenway"

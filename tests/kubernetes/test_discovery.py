@@ -8,7 +8,7 @@ import pytest
 from tests.kubernetes.control_plane import Namespace
 from tests.support.simulators import until
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.server import open_router
 
 ONE, TWO, THREE = "127.0.0.2", "127.0.0.3", "127.0.0.4"
@@ -118,7 +118,7 @@ async def test_an_address_outlives_the_pod_that_had_it_first(discover, namespace
 async def test_a_pod_removed_by_hand_returns_with_the_next_listing(
     discover, namespace, engine, monkeypatch
 ):
-    monkeypatch.setattr("tokenway.discovery.watching._WATCH_SECONDS", 0.1)
+    monkeypatch.setattr("tokenway.fleet.discovery.watching._WATCH_SECONDS", 0.1)
     await engine(ONE)
     namespace.add_pod("one", ONE, LLAMA)
     cluster = await discover(selector=LLAMA)

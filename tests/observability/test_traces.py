@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 from tests.support.clusters import control, open_cluster
 from tests.support.simulators import Fault
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 
 TRACE, PARENT = "0123456789abcdef" * 2, "fedcba9876543210"
 CONTEXT = {"traceparent": f"00-{TRACE}-{PARENT}-01", "tracestate": "trainer=step:7"}

@@ -17,7 +17,7 @@ from tests.support.routing import ids, route
 from tests.support.simulators import simulator, until
 from tokenway.api.warnings import WARNING_HEADER
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.server import open_router
 
 KEY, CHANNEL = "tokenway:v1:default:workers", "tokenway:v1:default:messages:0"

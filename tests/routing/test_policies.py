@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.routing import EXPLAIN, body, ids, join, legs, route, targets
 from tests.support.simulators import simulator, until
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 SLOW = {"decode_step_seconds": 0.05}

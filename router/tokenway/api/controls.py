@@ -7,8 +7,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tokenway.api.responses import json_response, read_body
-from tokenway.fleet.asking import ask_all
-from tokenway.fleet.engine_metrics import join_metrics
+from tokenway.fleet.broadcast import ask_all, join_metrics
 from tokenway.fleet.registry import Registry
 from tokenway.peers import Peers
 from tokenway.peers.traffic_control import TrafficControl

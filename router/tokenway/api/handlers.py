@@ -9,8 +9,8 @@ from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.exporting import Tracing
 from tokenway.observability.metrics import Metrics
+from tokenway.observability.status_page import StatusPage
 from tokenway.peers.registry_sync import RegistrySync
-from tokenway.status_page import StatusPage
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.run import Pipeline
 

@@ -9,7 +9,7 @@ from tokenway.aiohttp_internals import body_if_arrived, write_state
 from tokenway.api.responses import as_client_error, error_event, error_response
 from tokenway.api.warnings import warning_headers
 from tokenway.api.wire import Wire, WriteBatch, send_whole
-from tokenway.observability.request_ids import REQUEST_ID_HEADER
+from tokenway.observability.logs import REQUEST_ID_HEADER
 from tokenway_pipeline.errors import TokenwayError
 
 _ONE_WRITE_BYTES = 1 << 20

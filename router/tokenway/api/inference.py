@@ -6,10 +6,9 @@ from typing import TypeVar
 
 from tokenway.api.exchanges import Exchange, OpenExchanges
 from tokenway.observability.exporting import Tracing
-from tokenway.observability.logs import REQUEST_LOGGER
+from tokenway.observability.logs import REQUEST_LOGGER, request_id
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
-from tokenway.observability.request_ids import request_id
 from tokenway_pipeline.errors import TokenwayError, WorkerError
 from tokenway_pipeline.observing import Observer
 from tokenway_pipeline.preparation.prepared import Request, Route

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from tokenway.aiohttp_internals import bypass_routing, open_transports
 from tokenway.api.wire import until_sent
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 
 logger = logging.getLogger(__name__)
 

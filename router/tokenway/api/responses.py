@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 
 from tokenway.aiohttp_internals import abandon_body
 from tokenway.api.warnings import warning_headers
-from tokenway.observability.request_ids import REQUEST_ID_HEADER, request_id
+from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
 from tokenway_pipeline.errors import RelayedError, TokenwayError
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, validate

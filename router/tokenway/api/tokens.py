@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler
 
 from tokenway.api.responses import json_response
 from tokenway.api.warnings import warning_headers
-from tokenway.observability.request_ids import REQUEST_ID_HEADER, request_id
+from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
 from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.preparation.prepared import Route
 from tokenway_pipeline.tokenizing import LOCAL_ROUTES, answer_locally

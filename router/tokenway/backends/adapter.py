@@ -1,12 +1,18 @@
-"""What the fleet needs from an engine protocol, beside what the pipeline needs."""
+"""What the fleet needs from an engine protocol, and how adapters read a worker's figures."""
 
-from collections.abc import Callable, Collection
+import json
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from tokenway_pipeline.engine import SamplingDefaults
 from tokenway_pipeline.estimates.kv_events import KvBatch
 from tokenway_pipeline.fleet import Profile, Role
+
+_SAMPLING_NAMES = (
+    *("min_p", "repetition_penalty", "temperature", "top_k", "top_p"),
+    *("frequency_penalty", "presence_penalty"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +67,22 @@ class KvEventSource(Protocol):
 
     async def follow_kv_events(self, on_batch: Callable[[KvBatch], None]) -> bool:
         """Returns when the stream ends: False if the worker has no such events."""
+
+
+def positive(value: object) -> int | None:
+    """Numbers arrive as floats, and an unset one as null or zero."""
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**63 else None
+
+
+def sampling_values(given: Mapping[str, Any]) -> dict[str, float]:
+    values = {n: given[n] for n in _SAMPLING_NAMES if isinstance(given.get(n), int | float)}
+    if "top_k" in values:  # In a model's files, 0 is no limit.
+        values["top_k"] = positive(values["top_k"]) or -1
+    return values
+
+
+def sampling_defaults(text: str) -> dict[str, float]:
+    try:
+        return sampling_values(json.loads(text))
+    except (ValueError, AttributeError):  # It is empty where the model has none.
+        return {}

@@ -1,10 +1,16 @@
-"""A worker's URL."""
+"""Where a worker listens, and what it takes to be let in."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
+from tokenway.config.access import ClientTls
+
 _DEFAULT_PORTS = {"grpc": None, "grpcs": None, "http": 80, "https": 443}
+
+_METADATA_NAME = re.compile(r"[0-9a-z_.-]+(?<!-bin)")
+_METADATA_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,3 +51,26 @@ class Address:
     @property
     def uses_tls(self) -> bool:
         return self.scheme.endswith("s")
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """One server. An IPv6 `host` has no brackets; `metadata` goes on every call."""
+
+    host: str
+    port: int
+    connect_timeout: float = 10.0
+    tls: ClientTls | None = None
+    metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        # Checked here because grpcio's own complaint would quote the value, which can be a key.
+        for name, value in self.metadata:
+            if not _METADATA_NAME.fullmatch(name):
+                raise ValueError("a metadata name must be a lower-case token, not ending in -bin")
+            if not _METADATA_VALUE.fullmatch(value):
+                raise ValueError(f"the value of {name} must be printable ASCII with no outer space")
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

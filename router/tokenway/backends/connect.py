@@ -5,11 +5,10 @@ from pkgutil import resolve_name
 from typing import cast
 
 from tokenway.backends.adapter import Adapter
-from tokenway.backends.address import Address
-from tokenway.backends.grpc_shared.channel import GrpcChannel
-from tokenway.backends.http_shared.call import connection_error
-from tokenway.backends.http_shared.channel import HttpChannel
-from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.address import Address, Endpoint
+from tokenway.backends.grpc.channel import GrpcChannel
+from tokenway.backends.http.call import connection_error
+from tokenway.backends.http.channel import HttpChannel
 from tokenway.config import RouterConfig
 from tokenway_pipeline.engine import Backend
 from tokenway_pipeline.engine_http import RelayBackend
@@ -18,13 +17,13 @@ from tokenway_pipeline.errors import WorkerError
 # The adapters by the names that `GET /workers` shows, in the order in which they are tried.
 # Each is imported when its turn comes, and is made from a channel of its kind.
 GRPC_PROTOCOLS = {
-    "sglang-grpc": "tokenway.backends.sglang_grpc.adapter:SglangGrpcAdapter",
-    "sglang-api-v1": "tokenway.backends.sglang_api.adapter:SglangApiAdapter",
-    "vllm-grpc": "tokenway.backends.vllm_grpc.adapter:VllmGrpcAdapter",
+    "sglang-grpc": "tokenway.backends.sglang.grpc_adapter:SglangGrpcAdapter",
+    "sglang-api-v1": "tokenway.backends.sglang.api_adapter:SglangApiAdapter",
+    "vllm-grpc": "tokenway.backends.vllm.adapter:VllmGrpcAdapter",
 }
 HTTP_PROTOCOLS = {
-    "openai-http": "tokenway.backends.openai_http.adapter:OpenAIHttpAdapter",
-    "sglang-http": "tokenway.backends.sglang_http.adapter:SglangHttpAdapter",
+    "openai-http": "tokenway.backends.openai.adapter:OpenAIHttpAdapter",
+    "sglang-http": "tokenway.backends.sglang.http_adapter:SglangHttpAdapter",
 }
 UNPAIRED_PROTOCOLS = frozenset({"openai-http"})  # These have no way to hand over a KV cache.
 

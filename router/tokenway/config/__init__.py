@@ -1,21 +1,16 @@
 """The router's settings. Flags keep the names that sglang-router and SMG give them.
 
-Each module declares the flags of one subject. `RouterConfig` has them all, as flat fields.
+Each base of `RouterConfig` declares one group of flags, so that it has them all as flat fields.
 """
 
 from dataclasses import dataclass
 
 from tokenway.config.access import AccessFlags
-from tokenway.config.discovery import DiscoveryFlags
-from tokenway.config.health import HealthFlags
-from tokenway.config.limits import LimitFlags
-from tokenway.config.listening import ListeningFlags
-from tokenway.config.model import ModelFlags
 from tokenway.config.observing import DEFAULT_PROMETHEUS_PORT, ObservingFlags
-from tokenway.config.retries import RetryFlags
-from tokenway.config.routing import RoutingFlags
-from tokenway.config.sharing import SharingFlags
-from tokenway.config.workers import WorkerFlags
+from tokenway.config.reliability import HealthFlags, LimitFlags, RetryFlags
+from tokenway.config.routing import ModelFlags, RoutingFlags
+from tokenway.config.serving import ListeningFlags, SharingFlags
+from tokenway.config.workers import DiscoveryFlags, WorkerFlags
 
 __all__ = ["DEFAULT_PROMETHEUS_PORT", "RouterConfig"]
 

@@ -1,12 +1,38 @@
 """Keys and certificates, towards clients and towards workers."""
 
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenway.backends.transports.endpoint import ClientTls
-from tokenway.options import ConfigError, option
+from tokenway.config.options import ConfigError, option
 
 ACCESS = "Access"
+
+
+@dataclass(frozen=True, slots=True)
+class ClientTls:
+    """PEM files. Without `ca_paths` the system's authorities are trusted."""
+
+    ca_paths: tuple[str, ...] = ()
+    cert_path: str | None = None
+    key_path: str | None = None  # None when the certificate's file holds the key too
+
+    def __post_init__(self) -> None:
+        if self.key_path and not self.cert_path:
+            raise ValueError("a client key needs its certificate")
+
+    def context(self, alpn: Sequence[str] = ()) -> ssl.SSLContext:
+        """Read the files into a context that checks the server's certificate and name."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        for path in self.ca_paths:
+            context.load_verify_locations(path)
+        if not self.ca_paths:
+            context.load_default_certs()
+        if self.cert_path:
+            context.load_cert_chain(self.cert_path, self.key_path)
+        if alpn:
+            context.set_alpn_protocols(alpn)
+        return context
 
 
 @dataclass

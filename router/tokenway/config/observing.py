@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from tokenway.options import PORT, ConfigError, option
+from tokenway.config.options import PORT, ConfigError, option
 
 OBSERVING = "Observing"
 DEFAULT_PROMETHEUS_PORT = 29000

@@ -45,8 +45,8 @@ class Member:
         return sum(target.load for target in self.targets)
 
     @property
-    def own_load(self) -> int:
-        """Without the requests of other processes and replicas."""
+    def local_load(self) -> int:
+        """The requests of this process alone. `load` counts those of its peers too."""
         return sum(target.load - target.peer_load for target in self.targets)
 
     @property

@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenway.backends.adapter import Adapter, TokenizerSource
 from tokenway.config import RouterConfig
+from tokenway.config.options import ConfigError, did_you_mean
+from tokenway.fleet.hub import ModelNotFoundError, locate
 from tokenway.fleet.tokenizer_archive import unpack_tokenizer
-from tokenway.hub import ModelNotFoundError, locate
-from tokenway.options import ConfigError, did_you_mean
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.discovery import Sources, find_sources, read_sources
 from tokenway_pipeline.model.files import ModelFileError, read_config, read_json

@@ -10,12 +10,11 @@ from tokenway.backends.adapter import Description
 from tokenway.backends.address import Address
 from tokenway.backends.connect import Connection
 from tokenway.config import RouterConfig
+from tokenway.config.options import ConfigError
 from tokenway.fleet.member import Member
 from tokenway.fleet.model_files import ModelFileCache
-from tokenway.fleet.models import settle_model
+from tokenway.fleet.models import NameHistory, settle_model
 from tokenway.fleet.monitor import Monitor
-from tokenway.fleet.names import NameHistory
-from tokenway.options import ConfigError
 from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Role, Worker, can_serve
 from tokenway_pipeline.health import Health
@@ -188,7 +187,7 @@ class Registry:
         self.catalog = Catalog(pools, history.models, history.variants, strict)
 
     async def _close_when_idle(self, member: Member) -> None:
-        while member.own_load:
+        while member.local_load:
             await asyncio.sleep(0.2)
         await member.connection.close()
         del self._tasks[member]

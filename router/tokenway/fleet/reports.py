@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from tokenway.backends.adapter import Adapter, KvEventSource
-from tokenway.backends.sglang_settings import positive
+from tokenway.backends.adapter import Adapter, KvEventSource, positive
 from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry

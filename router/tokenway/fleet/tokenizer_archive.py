@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
-from tokenway.hub import TOKENIZER_FILES
+from tokenway.fleet.hub import TOKENIZER_FILES
 from tokenway_pipeline.model.files import ModelFileError
 
 MAX_UNPACKED_BYTES = 256 << 20

@@ -7,9 +7,9 @@ from functools import partial
 from threading import Thread
 
 from tokenway.config import RouterConfig
+from tokenway.config.options import ConfigError
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
-from tokenway.options import ConfigError
 from tokenway_pipeline.preparation.prepared import Route
 
 # Makes the observer of one request, from its route, id and headers.

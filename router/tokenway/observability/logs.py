@@ -1,11 +1,18 @@
-"""Log output, as text or as JSON. A client's text in a message cannot start a line of its own."""
+"""Log output, as text or as JSON, and the id that ties a reply to its log lines and its trace.
+
+A client's text in a message cannot start a line of its own.
+"""
 
 import json
 import logging
 import os
+import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from aiohttp.http import HttpProcessingError
+
+from tokenway_pipeline.ids import new_id
 
 # Has a line for each finished request.
 REQUEST_LOGGER = "tokenway.requests"
@@ -13,6 +20,9 @@ REQUEST_LOGGER = "tokenway.requests"
 _FIELDS = ("request_id", "trace_id", "route", "status", "seconds")
 _ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)]}
 _ESCAPES |= {0x0A: "\\n", 0x0D: "\\r", 0x2028: "\\u2028", 0x2029: "\\u2029"}
+
+REQUEST_ID_HEADER = "X-Request-Id"
+_is_safe = re.compile(r"[A-Za-z0-9._:/+=@-]{1,128}").fullmatch
 
 
 class _OneLineFormatter(logging.Formatter):
@@ -64,3 +74,9 @@ def _without_request_bytes(record: logging.LogRecord) -> bool:
         record.msg, record.args = "a request is not valid HTTP: %s", (type(error).__name__,)
         record.exc_info = None
     return True
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    """The client's own, where it can stand in a header and a log line as it is."""
+    given = headers.get(REQUEST_ID_HEADER)
+    return given if given and _is_safe(given) else new_id()

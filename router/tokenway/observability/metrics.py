@@ -7,8 +7,7 @@ from time import perf_counter
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
 from tokenway.fleet.registry import Registry
-from tokenway.observability.collectors import Counter, Histogram
-from tokenway.observability.readings import TrafficReadings, WorkerReadings
+from tokenway.observability.collectors import Counter, Histogram, TrafficReadings, WorkerReadings
 from tokenway_pipeline.observing import Generating
 from tokenway_pipeline.run import Pipeline
 

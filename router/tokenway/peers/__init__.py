@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.peers.bus import MessageBus, new_router_name
 from tokenway.peers.messages import Gone, Method, microseconds
 from tokenway.peers.rpc import Rpc

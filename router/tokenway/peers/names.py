@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from tokenway.fleet.names import NameHistory
+from tokenway.fleet.models import NameHistory
 from tokenway.peers import Peers
 from tokenway.peers.messages import Method
 

@@ -102,17 +102,17 @@ class PlacementPublisher:
     def _send(self) -> None:
         self._timer = None
         if self._events or self._changed:
-            self._bus.send(RoutingUpdate(self._events, _own_loads(self._changed)))
+            self._bus.send(RoutingUpdate(self._events, _local_loads(self._changed)))
             self._busy |= self._changed
             self._events, self._changed = [], set()
             self._timer = self._clock.call_later(_BATCH_SECONDS, self._send)
 
     def _send_every_load(self) -> None:
         self._busy = {w for w in self._busy | self._changed if w.load > w.peer_load}
-        self._bus.send(RoutingUpdate(loads=_own_loads(self._busy), has_every_load=True))
+        self._bus.send(RoutingUpdate(loads=_local_loads(self._busy), has_every_load=True))
 
 
-def _own_loads(workers: set[Worker]) -> dict[str, tuple[int, int]]:
+def _local_loads(workers: set[Worker]) -> dict[str, tuple[int, int]]:
     # One that was removed and registered again has two objects, and the new one counts.
     ordered = sorted(workers, key=lambda worker: worker.last_picked)
     return {target_name(w): (w.load - w.peer_load, w.own_tokens - w.peer_tokens) for w in ordered}

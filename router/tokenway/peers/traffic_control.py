@@ -3,7 +3,7 @@
 import asyncio
 
 from tokenway.backends.background import BackgroundCalls
-from tokenway.fleet.asking import Failures, ask_all
+from tokenway.fleet.broadcast import Failures, ask_all
 from tokenway.fleet.registry import Registry
 from tokenway.peers import Peers
 from tokenway.peers.messages import Method
@@ -61,14 +61,14 @@ class TrafficControl:
 
     async def _abort_all(self) -> int:
         tickets = self._traffic.abort_all()
-        busy = [member for member in self._registry.members if member.own_load]
+        busy = [member for member in self._registry.members if member.local_load]
         await asyncio.gather(*(m.adapter.abort_all() for m in busy), return_exceptions=True)
         for ticket in tickets:
             await ticket.ended()
         return len(tickets)
 
     async def _settle(self, waits: bool) -> None:
-        while waits and self._traffic.paused and any(m.own_load for m in self._registry.members):
+        while waits and self._traffic.paused and any(m.local_load for m in self._registry.members):
             await asyncio.sleep(0.02)
 
     async def _resume(self) -> Failures:

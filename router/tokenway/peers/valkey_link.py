@@ -17,7 +17,7 @@ from valkey import exceptions
 from valkey.asyncio import Valkey
 from valkey.asyncio.client import PubSub
 
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.peers.bus import MessageBus
 from tokenway.peers.messages import Hello, Reconnected, StateUpdate, WorkerEntry
 from tokenway.peers.state import SharedState

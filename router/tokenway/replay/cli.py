@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokenway.options import ConfigError, add_flags, read_flags
+from tokenway.config.options import ConfigError, add_flags, read_flags
 from tokenway.replay.settings import LIVE, SIMULATED, ReplaySettings
 
 _DEFAULT_POLICIES = ["cost", "cache_aware", "round_robin"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.replay.results import Result
 
 

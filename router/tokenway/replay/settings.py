@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenway.options import bounded, option
+from tokenway.config.options import bounded, option
 
 _count = bounded(int, 1)
 _rate = bounded(float, 1e-6)

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 
 # Ids from 1,024 to 17,407 are ordinary tokens in any real vocabulary.
 _HIGH_BYTES = bytes(4 + byte % 64 for byte in range(256))

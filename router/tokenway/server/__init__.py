@@ -18,12 +18,11 @@ from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.handlers import Handlers
 from tokenway.api.listening import listen, log_ports
 from tokenway.config import RouterConfig
-from tokenway.discovery import discover_workers
+from tokenway.fleet.discovery import discover_workers
 from tokenway.fleet.registry import Registry
 from tokenway.fleet.reports import follow_reports
 from tokenway.observability.exporting import open_tracing
 from tokenway.observability.metrics import Metrics
-from tokenway.observability.scraping import serve_metrics
 from tokenway.peers import Peers, open_peers
 from tokenway.peers.catch_up import CatchUp
 from tokenway.peers.messages import Method
@@ -35,6 +34,7 @@ from tokenway.server.lifecycle import Router, Service, serve_until_signalled, st
 from tokenway.server.policies import make_selector
 from tokenway.server.processes.metrics import report_to_parent
 from tokenway.server.processes.supervisor import open_processes
+from tokenway.server.scraping import serve_metrics
 from tokenway.server.tuning import keep_heap, set_up_process
 from tokenway_pipeline.admission import Admission, AdmissionCounter
 from tokenway_pipeline.dispatch.retrying import Retries

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError, did_you_mean
+from tokenway.config.options import ConfigError, did_you_mean
 from tokenway_pipeline.clock import Clock, WallClock
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.selection import NamedPolicy, Selector

@@ -4,7 +4,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any
 
-from tokenway.options import bounded
+from tokenway.config.options import bounded
 from tokenway.workers.settings import WorkerSettings
 from tokenway.workers.simulator.faults import Fault, parse_fault
 from tokenway.workers.simulator.settings import SimulatorSettings

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenway.hub import locate
+from tokenway.fleet.hub import locate
 from tokenway.workers.errors import StartupError
 from tokenway.workers.settings import WorkerSettings
 from tokenway_pipeline.model.files import read_config, read_eos_ids, read_json

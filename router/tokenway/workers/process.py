@@ -12,7 +12,7 @@ from typing import Any
 
 import uvloop
 
-from tokenway.hub import ModelNotFoundError
+from tokenway.fleet.hub import ModelNotFoundError
 from tokenway.workers.embedded.engine import EmbeddedModel
 from tokenway.workers.engine import Engine
 from tokenway.workers.errors import StartupError

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenway.hub import DEFAULT_MODEL
+from tokenway.fleet.hub import DEFAULT_MODEL
 
 Role = Literal["null", "prefill", "decode"]
 

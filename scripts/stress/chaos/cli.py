@@ -14,7 +14,7 @@ from stress.chaos.ordeal import put_through
 from stress.chaos.outcome import Outcome
 from stress.chaos.plan import draw_plan
 from stress.chaos.report import markdown
-from tokenway.hub import DEFAULT_MODEL, locate
+from tokenway.fleet.hub import DEFAULT_MODEL, locate
 from tokenway_pipeline.model.tokenizer import Tokenizer
 
 

@@ -12,7 +12,7 @@ from benchmark.routers import find_tokenway
 
 from stress.soak.churn import Churn, churn
 from stress.soak.streams import HeldStreams, hold_streams
-from tokenway.hub import DEFAULT_MODEL, locate
+from tokenway.fleet.hub import DEFAULT_MODEL, locate
 from tokenway_pipeline.model.tokenizer import Tokenizer
 
 _MOST_BYTES_PER_STREAM = 50_000

@@ -4,8 +4,8 @@ import pytest
 import uvloop
 
 from tests.backends.transports.grpc_server import GrpcServer
-from tokenway.backends.transports.choices import TRANSPORTS
-from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.address import Endpoint
+from tokenway.backends.grpc.channel import TRANSPORTS
 
 
 def pytest_asyncio_loop_factories():

@@ -1,6 +1,7 @@
 import pytest
 
-from tokenway.backends.transports.endpoint import ClientTls, Endpoint
+from tokenway.backends.address import Endpoint
+from tokenway.config.access import ClientTls
 
 
 def test_metadata_stays_out_of_the_repr():

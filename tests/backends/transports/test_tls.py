@@ -6,7 +6,7 @@ import trustme
 from grpc import StatusCode
 
 from tests.backends.transports.recorder import start
-from tokenway.backends.transports.endpoint import ClientTls
+from tokenway.config.access import ClientTls
 
 AUTHORITY = trustme.CA()
 STRANGER = trustme.CA()

@@ -14,7 +14,7 @@ from tokenway.api.grpc_door.requests import Translation
 from tokenway.api.grpc_door.shape import MessageShape
 from tokenway.api.grpc_door.statuses import Context, fail
 from tokenway.api.warnings import shown_warnings
-from tokenway.observability.request_ids import REQUEST_ID_HEADER
+from tokenway.observability.logs import REQUEST_ID_HEADER
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.errors import TokenwayError
 from tokenway_pipeline.preparation.prepared import ChatForm, GenerateForm, Prepared, Route

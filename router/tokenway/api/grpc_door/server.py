@@ -11,7 +11,7 @@ from tokenway.api.grpc_door.standard import add_health, add_reflection
 from tokenway.api.grpc_listening import bind_server
 from tokenway.api.handlers import Handlers
 from tokenway.config import RouterConfig
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 
 # For the statuses of the calls that have just ended.
 _FAREWELL_SECONDS = 0.5

@@ -13,7 +13,7 @@ from tokenway.api.grpc_door.parsing import parse_request
 from tokenway.api.grpc_door.statuses import Context, fail
 from tokenway.api.handlers import Handlers
 from tokenway.config import RouterConfig
-from tokenway.observability.request_ids import REQUEST_ID_HEADER, request_id
+from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.errors import TokenwayError
 from tokenway_pipeline.preparation.prepared import Route

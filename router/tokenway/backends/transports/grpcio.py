@@ -9,20 +9,19 @@ from pathlib import Path
 import grpc
 from grpc import StatusCode
 
-from tokenway.backends.transports.endpoint import ClientTls, Endpoint
-from tokenway.backends.transports.failures import (
-    MAX_ATTEMPTS,
-    TRANSPORT_CLOSED,
-    listener_failure,
-    report_close,
-)
+from tokenway.backends.address import Endpoint
 from tokenway.backends.transports.interface import (
+    MAX_ATTEMPTS,
     MAX_HEADER_BYTES,
     MAX_MESSAGE_BYTES,
+    TRANSPORT_CLOSED,
     Listener,
     Metadata,
     Stream,
+    listener_failure,
+    report_close,
 )
+from tokenway.config.access import ClientTls
 
 _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,

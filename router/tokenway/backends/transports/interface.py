@@ -1,5 +1,6 @@
 """What an adapter needs from a gRPC transport: bytes out, and messages pushed back."""
 
+import logging
 from typing import Protocol
 
 from grpc import StatusCode
@@ -10,6 +11,13 @@ MAX_HEADER_BYTES = 1024 * 1024
 
 # Lower-case names, and values in printable ASCII.
 Metadata = tuple[tuple[str, str], ...]
+
+logger = logging.getLogger(__name__)
+
+# How often a call is sent to a server that refuses it unprocessed.
+MAX_ATTEMPTS = 4
+
+TRANSPORT_CLOSED = (StatusCode.UNAVAILABLE, "the transport is closed")
 
 
 class Listener(Protocol):
@@ -46,3 +54,17 @@ class Transport(Protocol):
 
     async def close(self) -> None:
         """End the open calls with UNAVAILABLE and drop the connections."""
+
+
+def listener_failure(error: Exception) -> tuple[StatusCode, str]:
+    """Log what a listener raised, and give its call's status, which a client may get to see."""
+    logger.error("A listener failed on a message", exc_info=error)
+    return StatusCode.INTERNAL, f"handling a message raised {type(error).__name__}"
+
+
+def report_close(listener: Listener, code: StatusCode, details: str) -> None:
+    """Tell a listener how its call ended, without letting it disturb the other calls."""
+    try:
+        listener.on_close(code, details)
+    except Exception:
+        logger.exception("A listener failed at the end of its call")

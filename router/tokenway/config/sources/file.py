@@ -11,8 +11,8 @@ from pathlib import Path
 
 import yaml
 
-from tokenway.config.sources.given import Given, Value
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
+from tokenway.config.sources.raw import RawSetting, Value
 
 _NULLS = ("null", "Null", "NULL", "~")
 _UNTAGGED = ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map")
@@ -20,7 +20,7 @@ _UNTAGGED = ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,200
 _DEEPEST = 4
 
 
-def read_file(path: str) -> Iterator[Given]:
+def read_file(path: str) -> Iterator[RawSetting]:
     for document in _documents(path, _read_text(path)):
         if isinstance(document, yaml.ScalarNode) and not document.value:
             continue
@@ -33,7 +33,7 @@ def read_file(path: str) -> Iterator[Given]:
             is_bare = isinstance(node, yaml.ScalarNode) and node.style is None
             if is_bare and key.end_mark.line == node.start_mark.line < node.end_mark.line:
                 raise ConfigError(f"{place}: the value runs on into the indented line below it")
-            yield Given(key.value, _value(node, path), place=place)
+            yield RawSetting(key.value, _value(node, path), place=place)
 
 
 def _read_text(path: str) -> str:

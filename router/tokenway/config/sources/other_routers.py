@@ -75,17 +75,17 @@ REFUSED = {
 
 
 @dataclass(frozen=True, slots=True)
-class Absence:
+class MissingFlag:
     message: str
     is_harmless: bool = False
 
 
-def find_absence(name: str) -> Absence | None:
+def find_missing_flag(name: str) -> MissingFlag | None:
     flag = name.replace("_", "-")
     if flag in RENAMED:
-        return Absence(f"Tokenway calls it --{RENAMED[flag]}")
+        return MissingFlag(f"Tokenway calls it --{RENAMED[flag]}")
     for rows, verdict in (IGNORED, "has no effect"), (REFUSED, "is not supported"):
         for patterns, advice in rows.items():
             if any(fnmatch(flag, pattern) for pattern in patterns.split()):
-                return Absence(f"{verdict}. {advice}", is_harmless=rows is IGNORED)
+                return MissingFlag(f"{verdict}. {advice}", is_harmless=rows is IGNORED)
     return None

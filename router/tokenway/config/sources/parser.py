@@ -1,19 +1,27 @@
 """A parser whose every flag can also come from the environment or a file."""
 
 import argparse
+import json
 import logging
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from tokenway.config.sources.command_line import read_command_line
-from tokenway.config.sources.environment import read_environment
-from tokenway.config.sources.given import Given, Words, plain_name
-from tokenway.config.sources.other_routers import Absence
-from tokenway.config.sources.values import BadValue, store
-from tokenway.options import ConfigError, did_you_mean, is_secret
+from tokenway.config.options import ConfigError, did_you_mean, is_secret
+from tokenway.config.sources.other_routers import MissingFlag
+from tokenway.config.sources.raw import (
+    RawSetting,
+    Value,
+    Words,
+    plain_name,
+    read_command_line,
+    read_environment,
+)
 
 logger = logging.getLogger(__name__)
+
+_SWITCH = dict.fromkeys(["true", "yes", "on", "1"], True)
 
 
 class SettingsParser(argparse.ArgumentParser):
@@ -24,7 +32,7 @@ class SettingsParser(argparse.ArgumentParser):
         prog: str,
         description: str,
         prefix: str,
-        find_absence: Callable[[str], Absence | None] = lambda _: None,
+        find_missing_flag: Callable[[str], MissingFlag | None] = lambda _: None,
     ) -> None:
         super().__init__(
             prog,
@@ -37,8 +45,8 @@ class SettingsParser(argparse.ArgumentParser):
         self.prefix = prefix
         self.neighbour: SettingsParser | None = None
         """Another command whose variables may share the environment."""
-        self._find_absence = find_absence
-        self._origins: dict[argparse.Action, Given] = {}
+        self._find_missing_flag = find_missing_flag
+        self._origins: dict[argparse.Action, RawSetting] = {}
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         namespace = self.read_flags_only(arguments)
@@ -86,9 +94,9 @@ class SettingsParser(argparse.ArgumentParser):
         }
 
     def _take(
-        self, source: Iterable[Given], namespace: argparse.Namespace, settled: Container[str]
+        self, source: Iterable[RawSetting], namespace: argparse.Namespace, settled: Container[str]
     ) -> None:
-        settings, seen = self._settings(), dict[argparse.Action, Given]()
+        settings, seen = self._settings(), dict[argparse.Action, RawSetting]()
         for given in source:
             action = settings.get(given.name)
             if action is None:
@@ -102,7 +110,9 @@ class SettingsParser(argparse.ArgumentParser):
             if action.dest not in settled:
                 self._store(given, action, namespace)
 
-    def _store(self, given: Given, action: argparse.Action, namespace: argparse.Namespace) -> None:
+    def _store(
+        self, given: RawSetting, action: argparse.Action, namespace: argparse.Namespace
+    ) -> None:
         is_blank = isinstance(given.value, str) and not given.value.strip()
         if is_blank and is_secret(action):
             # A key that failed to arrive must not leave the door open.
@@ -118,10 +128,10 @@ class SettingsParser(argparse.ArgumentParser):
             raise ConfigError(f"{given.origin}: {reason}") from None
         self._origins[action] = given
 
-    def _note_unknown(self, given: Given) -> None:
+    def _note_unknown(self, given: RawSetting) -> None:
         is_variable = given.prefix == self.prefix
-        if absence := self._find_absence(given.name):
-            message, is_fatal = absence.message, not absence.is_harmless
+        if missing := self._find_missing_flag(given.name):
+            message, is_fatal = missing.message, not missing.is_harmless
         elif is_variable and self.neighbour and self.neighbour._has_variable(given.written):
             return
         else:
@@ -135,4 +145,103 @@ class SettingsParser(argparse.ArgumentParser):
         logger.warning("%s: %s", given.origin, message)
 
     def _has_variable(self, variable: str) -> bool:
-        return Given(variable, None, self.prefix).name in self._settings()
+        return RawSetting(variable, None, self.prefix).name in self._settings()
+
+
+_SWITCH |= dict.fromkeys(["false", "no", "off", "0"], False)
+
+
+class BadValue(Exception):
+    """The message follows the setting's name."""
+
+
+def store(
+    value: Value,
+    action: argparse.Action,
+    parser: argparse.ArgumentParser,
+    namespace: argparse.Namespace,
+) -> None:
+    for words in _uses(value, action):
+        if action.nargs == 0:
+            if _is_on(words):
+                action(parser, namespace, [])
+            elif action.default is not argparse.SUPPRESS:
+                setattr(namespace, action.dest, action.default)
+            continue
+        if not words and action.nargs != "*":
+            raise BadValue("needs a value")
+        if len(words) > 1 and action.nargs is None:
+            raise BadValue(f"takes one value, not {len(words)}")
+        values = [_convert(word, action) for word in words]
+        try:
+            action(parser, namespace, values[0] if action.nargs is None else values)
+        except argparse.ArgumentError as error:
+            raise BadValue(error.message) from None
+
+
+def _uses(value: Value, action: argparse.Action) -> list[list[str]]:
+    """The words that follow the flag, each time that it would be given."""
+    if isinstance(value, Words):
+        return [list(value)]
+    takes_groups = isinstance(action.metavar, tuple)
+    if action.nargs not in ("*", "+") and not isinstance(action, argparse._AppendAction):
+        if not isinstance(value, str):
+            raise BadValue("takes one value, not a list or a mapping")
+        return [[value.strip()]]
+    if isinstance(value, str):
+        # A --fault has commas of its own, and so can the flags that are passed on to an engine.
+        has_commas = action.nargs is None or not action.option_strings
+        value = _split(value, "[,\n]" if takes_groups else r"\s" if has_commas else r"[\s,]")
+    if isinstance(value, dict):
+        if not isinstance(action.default, dict):
+            raise BadValue("takes a list, not a mapping")
+        if blank := [key for key, item in value.items() if not item]:
+            raise BadValue(f"has no value for {_quote(blank[0])}")
+        value = [f"{key}={_text(item)}" for key, item in value.items()]
+    if takes_groups:
+        groups = (item if isinstance(item, list) else _text(item).split() for item in value)
+        return [[_text(word) for word in group] for group in groups]
+    words = [word for item in value if (word := _text(item))]
+    return [words] if words and action.nargs else [[word] for word in words]
+
+
+def _split(text: str, separator: str) -> Any:
+    if not text.lstrip().startswith(("[", "{")):
+        return [item for item in re.split(separator, text) if item.strip()]
+    try:
+        return json.loads(text, parse_int=str, parse_float=str)
+    except ValueError:
+        raise BadValue("starts like JSON, but is not JSON") from None
+
+
+def _text(item: Value) -> str:
+    if not isinstance(item, str):
+        raise BadValue("holds an item that is not plain text")
+    return item.strip()
+
+
+def _is_on(words: list[str]) -> bool:
+    if len(words) > 1:
+        raise BadValue(f"takes true, false or nothing, not {len(words)} values")
+    text = words[0] if words else "true"
+    if text.lower() not in _SWITCH:
+        raise BadValue(f"must be true or false, not {_quote(text)}")
+    return _SWITCH[text.lower()]
+
+
+def _convert(word: str, action: argparse.Action) -> Any:
+    try:
+        value = action.type(word) if callable(action.type) else word
+    except argparse.ArgumentTypeError as error:
+        raise BadValue(str(error)) from None
+    except ValueError:
+        raise BadValue(f"cannot be {_quote(word)}") from None
+    if action.choices is not None and value not in action.choices:
+        choices = [str(choice) for choice in action.choices]
+        wrong = f"must be one of {', '.join(choices)}, not {_quote(word)}"
+        raise BadValue(wrong + did_you_mean(word, choices))
+    return value
+
+
+def _quote(text: str) -> str:
+    return "a URL with a password" if "@" in text else repr(text[:200])

@@ -6,7 +6,7 @@ import socket
 
 import uvloop
 
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.peers import PARENT, Peers
 from tokenway.peers.bus import MessageBus
 from tokenway.peers.messages import Started

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 from tokenway.api.listening import BACKLOG, local_url, log_ports
 from tokenway.config import RouterConfig
-from tokenway.observability.scraping import serve_metrics
-from tokenway.options import ConfigError
+from tokenway.config.options import ConfigError
 from tokenway.peers import Peers, open_peers
 from tokenway.peers.messages import Started
 from tokenway.server.processes.admission import new_shared_counts
 from tokenway.server.processes.metrics import MergedMetrics
 from tokenway.server.processes.slot import ProcessSlot
+from tokenway.server.scraping import serve_metrics
 
 # For a process to end once it has been told to abort its requests.
 _EXIT_SECONDS = 10.0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.hub import locate
+from tokenway.fleet.hub import locate
 from tokenway.workers.embedded.checkpoint import Floats, read_architecture, read_weights
 from tokenway.workers.embedded.grammar import Grammar, Grammars
 from tokenway.workers.embedded.kv_cache import KvCache

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway.backends.sglang_grpc.loras import launch_id
+from tokenway.backends.sglang.settings import launch_id
 from tokenway.workers import description
 from tokenway.workers.grpc_face.extension import announce
 from tokenway.workers.load import Load

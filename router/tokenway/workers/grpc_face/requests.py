@@ -5,7 +5,7 @@ from dataclasses import replace
 from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway.backends.sglang_grpc.loras import launch_id
+from tokenway.backends.sglang.settings import launch_id
 from tokenway.protos.worker_extension_pb2 import Options
 from tokenway.workers.errors import RefusalError
 from tokenway.workers.grpc_face.extension import read_extras_wanted, read_options

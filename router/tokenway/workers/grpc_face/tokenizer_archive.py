@@ -7,7 +7,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
 
-from tokenway.hub import TOKENIZER_FILES
+from tokenway.fleet.hub import TOKENIZER_FILES
 
 _CHUNK_BYTES = 64 << 10
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
-from tokenway.hub import locate
+from tokenway.fleet.hub import locate
 from tokenway.workers.errors import StartupError
 from tokenway.workers.job import RowKind
 from tokenway.workers.model_card import RESERVED_FOR_OUTPUT, ModelCard, read_model_card

@@ -8,8 +8,8 @@ from typing import Any
 
 from grpc import StatusCode
 
-from tokenway.backends.sglang_grpc.loras import name_and_path
-from tokenway.hub import locate
+from tokenway.backends.sglang.settings import name_and_path
+from tokenway.fleet.hub import locate
 from tokenway.workers.errors import RequestError, StartupError
 from tokenway.workers.generation import Generation
 from tokenway.workers.job import ROW_KINDS, Ability

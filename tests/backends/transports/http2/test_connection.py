@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.backends.transports.recorder import Recorder
-from tokenway.backends.transports.endpoint import Endpoint
+from tokenway.backends.address import Endpoint
 from tokenway.backends.transports.http2.call import Call
 from tokenway.backends.transports.http2.connection import (
     CONNECTION_WINDOW,

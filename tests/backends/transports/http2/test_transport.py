@@ -13,8 +13,8 @@ from h2.settings import SettingCodes, Settings
 from hyperframe.frame import GoAwayFrame
 
 from tests.backends.transports.recorder import start, until
-from tokenway.backends.transports.failures import MAX_ATTEMPTS
 from tokenway.backends.transports.http2.connection import STREAM_WINDOW
+from tokenway.backends.transports.interface import MAX_ATTEMPTS
 
 HEAD = [(":status", "200"), ("content-type", "application/grpc")]
 

@@ -6,8 +6,12 @@ from typing import Protocol
 
 from grpc import StatusCode
 
-from tokenway.backends.transports.failures import listener_failure, report_close
-from tokenway.backends.transports.interface import MAX_MESSAGE_BYTES, Listener
+from tokenway.backends.transports.interface import (
+    MAX_MESSAGE_BYTES,
+    Listener,
+    listener_failure,
+    report_close,
+)
 
 MESSAGE_PREFIX = Struct(">BI")  # whether the message is compressed, and its size
 unpack_prefix = MESSAGE_PREFIX.unpack_from

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from grpc import StatusCode
 
-from tokenway.backends.transports.http2 import frames, statuses
+from tokenway.backends.transports.http2 import frames
 from tokenway.backends.transports.http2.call import MESSAGE_PREFIX, Call, unpack_prefix
 from tokenway.backends.transports.http2.frames import (
     ACK,
@@ -254,7 +254,7 @@ class Connection:
         if (call := self._find(stream_id)) is None:
             return
         error_code = int.from_bytes(payload)
-        code, details = statuses.of_reset(error_code)
+        code, details = frames.status_of_reset(error_code)
         if error_code == ErrorCode.REFUSED_STREAM:
             # gRPC counts a cancelled stream against its limit until the handler returns, so
             # there is no telling when this connection will really have room.

@@ -1,7 +1,9 @@
-"""HTTP/2's frame layout and numbers (RFC 9113)."""
+"""HTTP/2's frame layout and numbers (RFC 9113), and the gRPC statuses of its failures."""
 
 from enum import IntEnum
 from struct import Struct
+
+from grpc import StatusCode
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
@@ -76,3 +78,30 @@ def require_size(is_right: bool, frame_name: str) -> None:
     if not is_right:
         message = f"the server sent a {frame_name} frame of the wrong size"
         raise ProtocolError(message, ErrorCode.FRAME_SIZE_ERROR)
+
+
+Status = tuple[StatusCode, str]
+
+_BY_HTTP_STATUS = {
+    "400": StatusCode.INTERNAL,
+    "401": StatusCode.UNAUTHENTICATED,
+    "403": StatusCode.PERMISSION_DENIED,
+    "404": StatusCode.UNIMPLEMENTED,
+    **dict.fromkeys(["429", "502", "503", "504"], StatusCode.UNAVAILABLE),
+}
+_BY_ERROR_CODE: dict[int, StatusCode] = {
+    ErrorCode.REFUSED_STREAM: StatusCode.UNAVAILABLE,
+    ErrorCode.CANCEL: StatusCode.CANCELLED,
+    ErrorCode.ENHANCE_YOUR_CALM: StatusCode.RESOURCE_EXHAUSTED,
+    ErrorCode.INADEQUATE_SECURITY: StatusCode.PERMISSION_DENIED,
+}
+
+
+def status_of_plain_http(http_status: str, content_type: str) -> Status:
+    details = f"the answer is not gRPC: HTTP status {http_status}, content type {content_type!r}"
+    return _BY_HTTP_STATUS.get(http_status, StatusCode.UNKNOWN), details
+
+
+def status_of_reset(error_code: int) -> Status:
+    details = f"the server reset the stream with HTTP/2 error {error_code}"
+    return _BY_ERROR_CODE.get(error_code, StatusCode.INTERNAL), details

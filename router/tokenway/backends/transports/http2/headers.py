@@ -7,9 +7,13 @@ from grpc import StatusCode
 from hpack import Decoder, HPACKError
 from hpack.hpack import encode_integer
 
-from tokenway.backends.transports.endpoint import Endpoint
-from tokenway.backends.transports.http2 import statuses
-from tokenway.backends.transports.http2.frames import ErrorCode, ProtocolError
+from tokenway.backends.address import Endpoint
+from tokenway.backends.transports.http2.frames import (
+    ErrorCode,
+    ProtocolError,
+    Status,
+    status_of_plain_http,
+)
 from tokenway.backends.transports.interface import MAX_HEADER_BYTES, Metadata
 
 _SET_TABLE_SIZE_TO_ZERO = b"\x20"
@@ -53,7 +57,7 @@ class ResponseBlock(NamedTuple):
 
     is_interim: bool
     starts_grpc: bool
-    status: statuses.Status  # the call's, should this block be its last
+    status: Status  # the call's, should this block be its last
 
 
 class ResponseDecoder:
@@ -100,7 +104,7 @@ def _interpret(fields: dict[str, str]) -> ResponseBlock:
         code = _CODES.get(fields["grpc-status"], StatusCode.UNKNOWN)
         status = code, unquote(fields.get("grpc-message", ""))
     elif http_status and not starts_grpc:
-        status = statuses.of_plain_http(http_status, content_type)
+        status = status_of_plain_http(http_status, content_type)
     else:
         status = StatusCode.UNKNOWN, "the server sent no grpc-status"
     return ResponseBlock(http_status.startswith("1"), starts_grpc, status)

@@ -1,0 +1,161 @@
+"""One running Generate call of `SglangScheduler`, and the reading of its messages."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+
+from tokenway.backends.grpc.call import GrpcCall
+from tokenway.backends.sglang.grpc_extension import read_masks, read_outputs, with_rows
+from tokenway.backends.sglang.grpc_requests import encode_request
+from tokenway.backends.transports.interface import Transport
+from tokenway.protos.worker_extension_pb2 import Outputs
+from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
+from tokenway_pipeline.errors import WorkerError
+
+SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
+_GENERATE = SERVICE + "Generate"
+# How the Python servicer ends a request that someone aborted before it ran.
+_ABORTED_IN_THE_QUEUE = "Request aborted"
+_parse = pb.GenerateResponse.FromString
+
+
+class GenerateCall(GrpcCall):
+    __slots__ = (
+        "_is_extended",
+        "_received",
+        "_rows_received",
+        "_wants_extras",
+        "_wants_logprobs",
+        "_wants_masks",
+        "_wants_only_ids",
+    )
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        listener: EngineListener,
+        transport: Transport,
+        send_abort: Callable[[str], None],
+        is_extended: bool,
+    ) -> None:
+        super().__init__(request.id, listener, send_abort)
+        self._wants_logprobs = request.logprobs is not None
+        self._wants_masks = request.extras is not None and request.extras.sampling_mask is not None
+        self._wants_only_ids = not (self._wants_logprobs or self._wants_masks)
+        self._wants_extras = request.extras is not None
+        self._is_extended = is_extended
+        self._received = 0
+        self._rows_received = 0
+        self._stream = transport.open(_GENERATE, encode_request(request), self, request.trace)
+
+    def on_message(self, message: bytes) -> None:
+        if not self._open:
+            return
+        try:
+            response = _parse(message)
+            # Nearly every message: more ids for a request that wants nothing else.
+            if self._wants_only_ids and self._received and (ids := response.chunk.token_ids[:]):
+                self._received += len(ids)
+                self._listener.on_tokens(ids, None)
+                return
+            is_chunk = response.HasField("chunk")
+            has_more = self._wants_extras or not self._received
+            more = read_outputs(message) if self._is_extended and has_more else None
+        except DecodeError:
+            self._reject_message()
+            return
+        if is_chunk:
+            self._on_chunk(response.chunk, more)
+        elif response.HasField("complete"):
+            self._on_complete(response.complete, more)
+
+    def _ended_unfinished(self, code: StatusCode, details: str) -> None:
+        if code is StatusCode.INTERNAL and details == _ABORTED_IN_THE_QUEUE:
+            self._listener.on_finish(Finish("abort"))
+        else:
+            super()._ended_unfinished(code, details)
+
+    def _on_chunk(self, chunk: pb.GenerateStreamChunk, more: Outputs | None) -> None:
+        if not self._received or (self._wants_logprobs and chunk.HasField("input_logprobs")):
+            self._report_prompt(chunk, more)
+        ids, logprobs = chunk.token_ids[:], None
+        if self._wants_logprobs or self._wants_masks:
+            logprobs = read_output_logprobs(chunk.output_logprobs, ids)
+            logprobs.masks = read_masks(more) if more else []
+            self._rows_received += len(logprobs.selected)
+        self._received += len(ids)
+        self._listener.on_tokens(ids, logprobs)
+
+    def _on_complete(self, complete: pb.GenerateComplete, more: Outputs | None) -> None:
+        # Before the listener hears of it, so that nothing aborts a request that has ended.
+        self._open = False
+        self._report_prompt(complete, more)
+        # It repeats the last chunk, or all of them. Only in the second case can it hold more.
+        count = len(complete.output_ids)
+        is_whole = count == complete.completion_tokens or not self._received
+        only_scores = not self._received and not self._rows_received and self._wants_logprobs
+        if (is_whole and count > self._received) or only_scores:
+            ids = complete.output_ids[self._received :]
+            logprobs = read_output_logprobs(complete.output_logprobs, ids, self._received)
+            self._listener.on_tokens(ids, logprobs if self._wants_logprobs else None)
+        end = read_finish(complete)
+        self._report(with_rows(end, more) if more and isinstance(end, Finish) else end)
+
+    def _report_prompt(
+        self, message: pb.GenerateStreamChunk | pb.GenerateComplete, more: Outputs | None
+    ) -> None:
+        logprobs = read_input_logprobs(message.input_logprobs) if self._wants_logprobs else None
+        self._listener.on_prompt(
+            message.cached_tokens, logprobs, more.weight_version if more else None
+        )
+
+
+def read_output_logprobs(message: pb.OutputLogProbs, ids: list[int], start: int = 0) -> Logprobs:
+    top, selected = message.top_logprobs, message.token_ids_logprobs
+    if not ids:  # Asked for no tokens, a decode engine still scores the one that prefill drew.
+        return Logprobs([], [], selected=_rows(selected[start:]))
+    return Logprobs(
+        message.token_logprobs[start:],
+        message.token_ids[start:],
+        _rows(top[start:]) if top else [],
+        _rows(selected[start:]) if selected else [],
+    )
+
+
+def read_input_logprobs(message: pb.InputLogProbs) -> Logprobs | None:
+    values = [entry.value if entry.HasField("value") else None for entry in message.token_logprobs]
+    if not values:
+        return None
+    top = _rows(message.top_logprobs)
+    if top and len(top) == len(values) - 1:  # The first position's empty row was left out.
+        top.insert(0, ([], []))
+    return Logprobs(values, message.token_ids[:], top)
+
+
+def read_finish(complete: pb.GenerateComplete) -> Finish | WorkerError:
+    which = complete.WhichOneof("matched_stop")
+    reason, matched = complete.finish_reason, getattr(complete, which) if which else None
+    if reason.startswith("{"):
+        details = _legacy_details(reason)
+        reason, matched = details.get("type"), details.get("matched", matched)
+        if isinstance(status := details.get("status_code"), int) and 400 <= status <= 599:
+            return WorkerError(status, str(details.get("message") or "the worker aborted"))
+    if reason not in ("stop", "length", "abort"):
+        return WorkerError(502, f"the worker ended the request with {complete.finish_reason!r}")
+    return Finish(reason, matched, complete.completion_tokens or None)  # type: ignore[arg-type]
+
+
+def _legacy_details(text: str) -> Any:
+    """Older servers sent the engine's whole finish object as JSON."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return {}
+
+
+def _rows(rows: Iterable[pb.TopLogProbs]) -> list[Row]:
+    return [(row.values[:], row.token_ids[:]) for row in rows]

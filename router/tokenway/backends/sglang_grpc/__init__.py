@@ -1,1 +1,0 @@
-"""SGLang over gRPC: the `SglangScheduler` service."""

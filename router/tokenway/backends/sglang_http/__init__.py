@@ -1,1 +1,0 @@
-"""SGLang over HTTP, where the engine tokenizes and writes the reply."""

@@ -1,0 +1,44 @@
+"""Where the router listens, how many processes serve, and where they keep their state."""
+
+import re
+from dataclasses import dataclass
+
+from tokenway.config.options import PORT, ConfigError, bounded, option
+
+LISTENING = "Listening"
+
+
+@dataclass
+class ListeningFlags:
+    host: str = option("127.0.0.1", LISTENING, "address to listen on")
+    port: int = option(30000, LISTENING, "port to listen on", type=PORT)
+    grpc_port: int | None = option(
+        None, LISTENING, "port that serves gRPC too; see docs/grpc.md", type=PORT
+    )
+
+
+SHARING = "Processes and replicas"
+_DEFAULT_NAMESPACE = "default"
+
+
+@dataclass
+class SharingFlags:
+    processes: int = option(1, SHARING, "how many serve the port", type=bounded(int, 1, 256))
+    state_url: str | None = option(
+        None,
+        SHARING,
+        "the Valkey or Redis through which replicas share their state",
+        secret=True,
+        metavar="URL",
+    )
+    state_namespace: str = option(
+        _DEFAULT_NAMESPACE, SHARING, "keeps fleets apart in one store", metavar="NAME"
+    )
+
+    def check(self) -> None:
+        if self.processes < 1:
+            raise ConfigError("--processes must be at least 1")
+        if not re.fullmatch(r"[\w./-]{1,128}", self.state_namespace, re.ASCII):
+            raise ConfigError("--state-namespace takes 1 to 128 letters, digits, or any of _ . / -")
+        if self.state_namespace != _DEFAULT_NAMESPACE and not self.state_url:
+            raise ConfigError("--state-namespace needs --state-url")
