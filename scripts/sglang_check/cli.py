@@ -12,8 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import aiohttp
-from benchmark.errors import BenchmarkError
-from benchmark.processes import run_until_signalled
+from lib.harness.processes import BenchmarkError, run_until_signalled
 
 from sglang_check.asking import ask
 from sglang_check.cases import Case, all_cases, generate

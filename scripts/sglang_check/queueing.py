@@ -5,7 +5,7 @@ import secrets
 from time import perf_counter
 
 import aiohttp
-from benchmark.errors import BenchmarkError
+from lib.harness.processes import BenchmarkError
 
 from sglang_check.cases import generate
 from sglang_check.servers import Setup, serving

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 import aiohttp
-from benchmark.errors import BenchmarkError
-from benchmark.processes import LOOPBACK, Process, free_port
+from lib.harness.processes import LOOPBACK, BenchmarkError, Process, free_port
 
 from sglang_check.cases import MODEL_NAME
 from sglang_check.scheduler_log import SchedulerLog

@@ -1,1 +1,0 @@
-"""Writes results as Markdown. Each figure is the median over the rounds."""

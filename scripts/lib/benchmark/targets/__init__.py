@@ -1,0 +1,1 @@
+"""Where the benchmark sends its work: to a router, or straight to the simulators."""

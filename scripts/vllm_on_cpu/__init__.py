@@ -1,1 +1,0 @@
-"""Runs vLLM's CUDA wheel on a CPU, slowly: `python -m vllm_on_cpu.serve MODEL [FLAGS]`."""
