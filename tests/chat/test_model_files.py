@@ -13,10 +13,10 @@ from tests.support.tiny_model import write_tiny_model
 from tokenway.backends.grpc import smg_adapter
 from tokenway.config.options import ConfigError
 from tokenway.fleet import tokenizer_archive
-from tokenway.workers.grpc_face import servicer
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.model.files import ModelFileError
 from tokenway_pipeline.model.tokenizer import Tokenizer
+from tokenway_worker.grpc_face import servicer
 
 NAMED = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
 

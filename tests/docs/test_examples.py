@@ -23,7 +23,7 @@ from tests.support.clusters import CHAT, HELLO
 from tests.support.docs import EXAMPLES, FENCED, PAGES, ROOT, example, examples_in, find_example
 from tests.support.processes import tokenway
 from tests.support.tools import program
-from tests.workers.checkpoints import write_checkpoint
+from tests.worker.checkpoints import write_checkpoint
 from tokenway import cli
 from tokenway.config import RouterConfig
 from tokenway.launch_router import parse_router_args

@@ -61,7 +61,7 @@ async def test_no_key_or_prompt_is_logged_or_shown(start, protocol, caplog):
         shown += [(await cluster.get(path, **bearer(key))).text for key in KEYS.values()]
     async with cluster.session.get(cluster.router.metrics_url) as metrics:
         shown.append(await metrics.text())
-    logged = [r.getMessage() for r in caplog.records if not r.name.startswith("tokenway.workers")]
+    logged = [r.getMessage() for r in caplog.records if not r.name.startswith("tokenway_worker")]
     assert logged
     assert "-secret" not in "".join(shown + logged)
 

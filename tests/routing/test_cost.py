@@ -7,13 +7,13 @@ from functools import wraps
 import pytest
 
 from tokenway.config import RouterConfig
-from tokenway.replay.settings import ReplaySettings
-from tokenway.replay.simulated import as_job, idle_pool, replay_simulated
-from tokenway.replay.simulated_time import SimulatedLoop
-from tokenway.replay.trace import Record, request_body
 from tokenway.server.policies import make_selector
 from tokenway_pipeline.selection.query import Query
 from tokenway_pipeline.traffic import Traffic
+from tokenway_replay.settings import ReplaySettings
+from tokenway_replay.simulated import as_job, idle_pool, replay_simulated
+from tokenway_replay.simulated_time import SimulatedLoop
+from tokenway_replay.trace import Record, request_body
 
 
 def record(name, tokens, time=0, output=1):

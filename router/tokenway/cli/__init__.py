@@ -11,8 +11,8 @@ from tokenway.config.options import ConfigError, add_flags, read_flags
 from tokenway.config.sources.other_routers import find_missing_flag
 from tokenway.config.sources.parser import SettingsParser
 from tokenway.config.sources.raw import ROUTER_PREFIX, WORKER_PREFIX
-from tokenway.replay import cli as replay_cli
-from tokenway.workers import cli as worker_cli
+from tokenway_replay import cli as replay_cli
+from tokenway_worker import cli as worker_cli
 
 # These read the environment and a file too, so each has a parser of its own.
 _SERVERS = {

@@ -23,10 +23,10 @@ from lib.harness.servers import (
 )
 from tokenway.config.options import ConfigError, bounded
 from tokenway.fleet.hub import DEFAULT_MODEL, locate
-from tokenway.replay.live import replay_live
-from tokenway.replay.results import Result, table
-from tokenway.replay.settings import ReplaySettings
-from tokenway.replay.trace import Record, read_trace
+from tokenway_replay.live import replay_live
+from tokenway_replay.results import Result, table
+from tokenway_replay.settings import ReplaySettings
+from tokenway_replay.trace import Record, read_trace
 
 # Both routers' default. SMG takes whole seconds, so the speed-up must divide it.
 _LOAD_MONITOR_SECONDS = 10

@@ -6,8 +6,8 @@ import gguf
 from lib.engine_checks.engines import MODEL
 
 from tokenway.fleet.hub import locate
-from tokenway.workers.embedded.checkpoint import read_architecture, read_weights
 from tokenway_pipeline.model.files import read_json
+from tokenway_worker.embedded.checkpoint import read_architecture, read_weights
 
 
 def add_shape(writer, config):

@@ -1,0 +1,67 @@
+"""Replays a trace in simulated time: the real selection code, over modelled workers."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from typing import cast
+
+from tokenway.config import RouterConfig
+from tokenway.server.policies import make_selector
+from tokenway_pipeline.engine_http import RelayBackend
+from tokenway_pipeline.fleet import Pool, Role, Worker
+from tokenway_pipeline.health import Health
+from tokenway_pipeline.preparation.parsing import split_object
+from tokenway_pipeline.preparation.prepared import Job, Request, Route
+from tokenway_pipeline.preparation.relay import prepare_relay
+from tokenway_replay.engine_model import EngineModel
+from tokenway_replay.playing import play
+from tokenway_replay.replicas import as_replicas
+from tokenway_replay.results import Outcome, Result
+from tokenway_replay.settings import ReplaySettings
+from tokenway_replay.simulated_time import SimulatedLoop
+from tokenway_replay.trace import Record, request_body
+
+
+def replay_simulated(trace: Sequence[Record], policy: str, settings: ReplaySettings) -> Result:
+    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
+        return runner.run(_replay(trace, policy, settings))
+
+
+def idle_pool(workers: int, cache_tokens: int) -> Pool:
+    """Healthy workers that can be selected. Nothing can be sent to them."""
+    pool, unconnected = Pool("replay", relays=True), cast(RelayBackend, None)
+    for number in range(workers):
+        worker = Worker(f"worker-{number}", "", Role.REGULAR, unconnected, True, Health(None))
+        worker.health.set_probe_verdict(True)
+        worker.cache.capacity = cache_tokens
+        pool.workers.append(worker)
+    return pool
+
+
+def as_job(body: bytes, pool: Pool) -> Job:
+    request = Request(Route.GENERATE, body, {}, 0.0)
+    return prepare_relay(request, body, split_object(body), pool).jobs[0]
+
+
+async def _replay(trace: Sequence[Record], policy: str, settings: ReplaySettings) -> Result:
+    clock = asyncio.get_running_loop()
+    pools = [idle_pool(settings.workers, settings.cache_tokens) for _ in range(settings.replicas)]
+    selectors = [make_selector(RouterConfig(policy=policy), clock) for _ in pools]
+    engines = {worker.url: EngineModel(settings) for worker in pools[0].workers}
+
+    async def send(record: Record) -> Outcome:
+        selector, pool = next(turns)
+        arrived, job = clock.time(), as_job(request_body(record, settings.block_size), pool)
+        with await selector.select(job, {}) as placement:
+            [worker] = placement.workers
+            cached = await engines[worker.url].prefill(record)
+            first_token = clock.time() - arrived
+            placement.first_output(is_first_token=True)
+            await engines[worker.url].decode(record)
+        return Outcome(record.input_length, cached, first_token, clock.time() - arrived, worker.url)
+
+    async with as_replicas(selectors, pools, settings.replica_delay_seconds) as replicas:
+        turns = itertools.cycle(zip(replicas, pools, strict=True))
+        result = await play(policy, trace, settings.rate, send)
+    result.workers = settings.workers
+    return result

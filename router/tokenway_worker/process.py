@@ -1,0 +1,85 @@
+"""A worker process, from its parsed flags to its exit status."""
+
+import argparse
+import asyncio
+import logging
+import signal
+import sys
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from dataclasses import fields
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import uvloop
+
+from tokenway.fleet.hub import ModelNotFoundError
+from tokenway_pipeline.model.files import ModelFileError
+from tokenway_worker.embedded.engine import EmbeddedModel
+from tokenway_worker.engine import Engine
+from tokenway_worker.errors import StartupError
+from tokenway_worker.flags import SGLANG_FLAGS, SIMULATOR_FLAGS
+from tokenway_worker.serving import serve
+from tokenway_worker.settings import WorkerSettings
+from tokenway_worker.sglang_engine.launch import launch
+from tokenway_worker.sglang_engine.running import running
+from tokenway_worker.simulator.engine import Simulator
+from tokenway_worker.simulator.settings import SimulatorSettings
+
+logger = logging.getLogger(__name__)
+
+
+def run_worker(args: argparse.Namespace) -> int:
+    settings = WorkerSettings(**_given(args, WorkerSettings))
+    try:
+        with ExitStack() as stack:
+            _check_flags_fit_engine(args)
+            engine: Engine
+            beside: AbstractAsyncContextManager[None] = nullcontext()
+            if args.engine == "sglang":
+                engine, native = launch(settings, args.engine_flags, stack)
+                beside = running(native, settings)
+            else:
+                engine = _load_engine(args, settings, stack)
+            uvloop.run(_serve_until_signalled(engine, settings, beside))
+    except (StartupError, ModelNotFoundError, ModelFileError) as error:
+        print(f"tokenway worker: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _load_engine(args: argparse.Namespace, settings: WorkerSettings, stack: ExitStack) -> Engine:
+    if args.engine == "sim":
+        given = SimulatorSettings(**_given(args, SimulatorSettings))
+        if given.output_store_dir is None:
+            given.output_store_dir = stack.enter_context(TemporaryDirectory(prefix="tokenway-"))
+        elif given.output_store_dir == "none":
+            given.output_store_dir = None
+        return Simulator(settings, given)
+    return EmbeddedModel(settings)
+
+
+def _check_flags_fit_engine(args: argparse.Namespace) -> None:
+    if args.engine_flags and args.engine != "sglang":
+        raise StartupError(f"{args.engine_flags[0]} is for SGLang, which needs --engine sglang")
+    owners = ("sim", "the simulator", SIMULATOR_FLAGS), ("sglang", "SGLang", SGLANG_FLAGS)
+    for engine, owner, flags in owners:
+        for flag, options in flags.items():
+            if args.engine != engine and options.get("dest", flag[2:].replace("-", "_")) in args:
+                raise StartupError(f"{flag} is for {owner}, which needs --engine {engine}")
+
+
+def _given(args: argparse.Namespace, settings_class: type[Any]) -> dict[str, Any]:
+    return {f.name: getattr(args, f.name) for f in fields(settings_class) if f.name in args}
+
+
+async def _serve_until_signalled(
+    engine: Engine, settings: WorkerSettings, beside: AbstractAsyncContextManager[None]
+) -> None:
+    signalled = asyncio.Event()
+    async with beside, serve(engine, settings) as serving:
+        for number in signal.SIGINT, signal.SIGTERM:
+            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        if settings.disaggregation_mode == "prefill":
+            logger.info("bootstrap port %d", serving.worker.settings.disaggregation_bootstrap_port)
+        logger.info("serving %s at %s", settings.model_path, serving.url)
+        await signalled.wait()
