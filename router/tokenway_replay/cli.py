@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     import asyncio
 
     from tokenway_replay.live import replay_live
-    from tokenway_replay.results import table
+    from tokenway_replay.results import draw, table
     from tokenway_replay.simulated import replay_simulated
     from tokenway_replay.trace import read_trace
 
@@ -35,8 +35,6 @@ def run(args: argparse.Namespace) -> int:
         results = [replay_simulated(trace, policy, settings) for policy in policies]
     print(table(results))
     if settings.plot:
-        from tokenway_replay.plot import draw
-
         draw(results, args.trace.name, Path(settings.plot))
     for result in results:
         if result.errors:

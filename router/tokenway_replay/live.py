@@ -9,10 +9,9 @@ from time import perf_counter
 import aiohttp
 
 from tokenway_pipeline.selection.explaining import EXPLAIN_HEADER, ROUTE_HEADER
-from tokenway_replay.playing import RequestFailedError, play
 from tokenway_replay.results import Outcome, Result
 from tokenway_replay.settings import ReplaySettings
-from tokenway_replay.trace import Record, request_body
+from tokenway_replay.trace import Record, RequestFailedError, play, request_body
 
 # Searched for, since parsing every event of a cumulative stream would load the client.
 _CACHED_TOKENS = re.compile(rb'"cached_tokens": ?(\d+)')

@@ -2,10 +2,16 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+import selectors
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import cast
 
 from tokenway.config import RouterConfig
+from tokenway.peers.bus import MessageBus
+from tokenway.peers.publisher import with_publisher
+from tokenway.peers.subscriber import PlacementSubscriber
 from tokenway.server.policies import make_selector
 from tokenway_pipeline.engine_http import RelayBackend
 from tokenway_pipeline.fleet import Pool, Role, Worker
@@ -13,13 +19,74 @@ from tokenway_pipeline.health import Health
 from tokenway_pipeline.preparation.parsing import split_object
 from tokenway_pipeline.preparation.prepared import Job, Request, Route
 from tokenway_pipeline.preparation.relay import prepare_relay
+from tokenway_pipeline.selection import Selector
 from tokenway_replay.engine_model import EngineModel
-from tokenway_replay.playing import play
-from tokenway_replay.replicas import as_replicas
 from tokenway_replay.results import Outcome, Result
 from tokenway_replay.settings import ReplaySettings
-from tokenway_replay.simulated_time import SimulatedLoop
-from tokenway_replay.trace import Record, request_body
+from tokenway_replay.trace import Record, play, request_body
+
+
+class _JumpingSelector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise RuntimeError("the simulation waits for something that will never happen")
+        self.now += timeout
+        return []
+
+
+class SimulatedLoop(asyncio.SelectorEventLoop):
+    """Jumps to its next timer instead of waiting. It is also selection's `Clock`."""
+
+    def __init__(self) -> None:
+        self._jumps = _JumpingSelector()
+        super().__init__(self._jumps)
+
+    def time(self) -> float:
+        return self._jumps.now
+
+
+@dataclass(frozen=True, slots=True)
+class _Fleet:
+    pools: Mapping[str, Pool]
+
+
+@dataclass(frozen=True, slots=True)
+class _DelayedLink:
+    """Models the store between replicas. All else that joins them is the peers' real code."""
+
+    others: Sequence[MessageBus]
+    seconds: float
+
+    def reaches(self, to: str) -> bool:
+        return True
+
+    def send(self, data: bytes) -> None:
+        for bus in self.others:
+            asyncio.get_running_loop().call_later(self.seconds, bus.receive, data, bus.links[0])
+
+
+@asynccontextmanager
+async def as_replicas(
+    selectors: Sequence[Selector], pools: Sequence[Pool], delay_seconds: float
+) -> AsyncIterator[Sequence[Selector]]:
+    if len(selectors) == 1:
+        yield selectors
+        return
+    buses = [MessageBus(f"{number}/") for number in range(len(selectors))]
+    replicas = []
+    for bus, selector, pool in zip(buses, selectors, pools, strict=True):
+        bus.links.append(_DelayedLink([m for m in buses if m is not bus], delay_seconds))
+        replicas.append(with_publisher(selector, bus))
+        PlacementSubscriber(bus, _Fleet({pool.name: pool}), replicas[-1])
+    heartbeats = [asyncio.create_task(bus.send_heartbeats()) for bus in buses]
+    try:
+        await asyncio.gather(*(bus.join() for bus in buses))
+        yield replicas
+    finally:
+        for heartbeat in heartbeats:
+            heartbeat.cancel()
 
 
 def replay_simulated(trace: Sequence[Record], policy: str, settings: ReplaySettings) -> Result:

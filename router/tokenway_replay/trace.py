@@ -1,7 +1,9 @@
-"""Reads a trace in Mooncake's format, and makes up prompts with the prefixes that it records."""
+"""Reads a trace in Mooncake's format, makes up prompts with its prefixes, and plays it."""
 
+import asyncio
 import codecs
 import struct
+from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from hashlib import shake_128
 from itertools import islice
@@ -9,8 +11,10 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from tqdm import tqdm
 
 from tokenway.config.options import ConfigError
+from tokenway_replay.results import Outcome, Result
 
 # Ids from 1,024 to 17,407 are ordinary tokens in any real vocabulary.
 _HIGH_BYTES = bytes(4 + byte % 64 for byte in range(256))
@@ -70,3 +74,30 @@ def _block(hash_id: int, length: int) -> bytes:
     noise = bytearray(shake_128(b"%d" % hash_id).digest(2 * length))
     noise[1::2] = noise[1::2].translate(_HIGH_BYTES)
     return msgspec.json.encode(struct.unpack(f"<{length}H", noise))[1:-1]
+
+
+class RequestFailedError(Exception):
+    """It is counted, and the replay goes on."""
+
+
+async def play(
+    name: str, trace: Sequence[Record], rate: float, send: Callable[[Record], Awaitable[Outcome]]
+) -> Result:
+    result, loop = Result(name), asyncio.get_running_loop()
+
+    async def send_one(record: Record) -> None:
+        try:
+            result.outcomes.append(await send(record))
+        except RequestFailedError as error:
+            result.errors.append(str(error))
+        progress.update()
+
+    # `disable=None` shows the bar only on a terminal.
+    with tqdm(desc=name, total=len(trace), unit="request", leave=False, disable=None) as progress:
+        async with asyncio.TaskGroup() as group:
+            began = loop.time()
+            for record in trace:
+                due = began + (record.timestamp - trace[0].timestamp) / 1000 / rate
+                await asyncio.sleep(due - loop.time())
+                group.create_task(send_one(record))
+    return result

@@ -1,1 +1,1 @@
-"""`tokenway worker`: the embedded model and the simulator, behind SGLang's gRPC protocol."""
+"""`tokenway worker`: an engine behind the gRPC or HTTP protocol of SGLang."""

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenway.config.options import bounded
+from tokenway_worker.engines.simulator.settings import Fault, SimulatorSettings, parse_fault
 from tokenway_worker.settings import WorkerSettings
-from tokenway_worker.simulator.faults import Fault, parse_fault
-from tokenway_worker.simulator.settings import SimulatorSettings
 
 _WORKER, _SIMULATOR = WorkerSettings(), SimulatorSettings()
 

@@ -14,16 +14,15 @@ import uvloop
 
 from tokenway.fleet.hub import ModelNotFoundError
 from tokenway_pipeline.model.files import ModelFileError
-from tokenway_worker.embedded.engine import EmbeddedModel
-from tokenway_worker.engine import Engine
+from tokenway_worker.core.engine import Engine
+from tokenway_worker.engines.embedded.engine import EmbeddedModel
+from tokenway_worker.engines.sglang.launch import launch, running
+from tokenway_worker.engines.simulator.engine import Simulator
+from tokenway_worker.engines.simulator.settings import SimulatorSettings
 from tokenway_worker.errors import StartupError
 from tokenway_worker.flags import SGLANG_FLAGS, SIMULATOR_FLAGS
 from tokenway_worker.serving import serve
 from tokenway_worker.settings import WorkerSettings
-from tokenway_worker.sglang_engine.launch import launch
-from tokenway_worker.sglang_engine.running import running
-from tokenway_worker.simulator.engine import Simulator
-from tokenway_worker.simulator.settings import SimulatorSettings
 
 logger = logging.getLogger(__name__)
 

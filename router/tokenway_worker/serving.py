@@ -4,14 +4,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from tokenway_worker.call_log import CallLog
-from tokenway_worker.engine import Engine
+from tokenway.api.grpc_listening import address
+from tokenway_worker.api.grpc.servicer import serve_grpc
+from tokenway_worker.api.http.server import serve_http
+from tokenway_worker.api.listening import CallLog, bind_server
+from tokenway_worker.core.engine import Engine
+from tokenway_worker.core.worker import Worker
 from tokenway_worker.errors import StartupError
-from tokenway_worker.grpc_face.server import serve_grpc
-from tokenway_worker.http_face.server import serve_http
-from tokenway_worker.listening import address, bind_server
 from tokenway_worker.settings import WorkerSettings
-from tokenway_worker.worker import Worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +41,8 @@ async def serve(
             await bootstrap.start()
             stack.push_async_callback(bootstrap.stop, None)
 
-        face = serve_http if settings.protocol == "http" else serve_grpc
-        port = await stack.enter_async_context(face(worker, calls))
+        serve_api = serve_http if settings.protocol == "http" else serve_grpc
+        port = await stack.enter_async_context(serve_api(worker, calls))
         worker.settings = replace(worker.settings, port=port)
         yield Serving(worker, calls)
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO
 from tests.support.simulators import Fault, simulator
 from tests.support.vllm_worker import vllm_worker
-from tokenway_worker.worker import Worker
+from tokenway_worker.core.worker import Worker
 
 NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1}
 OF_MODEL = {"temperature": 0.5, "top_p": 0.75, "top_k": 20, "repetition_penalty": 1.25}

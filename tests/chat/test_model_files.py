@@ -16,7 +16,7 @@ from tokenway.fleet import tokenizer_archive
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.model.files import ModelFileError
 from tokenway_pipeline.model.tokenizer import Tokenizer
-from tokenway_worker.grpc_face import servicer
+from tokenway_worker.api.grpc import servicer
 
 NAMED = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
 

@@ -6,8 +6,8 @@ from grpc_health.v1 import health_pb2_grpc
 
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO, control
 from tests.support.simulators import until
-from tokenway_worker.grpc_face import responses
-from tokenway_worker.grpc_face.servicer import Servicer
+from tokenway_worker.api.grpc import responses
+from tokenway_worker.api.grpc.servicer import Servicer
 
 
 async def test_reasoning_content_is_there_to_be_read_even_if_null(single):

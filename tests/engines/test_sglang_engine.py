@@ -13,11 +13,11 @@ from tests.engines.sglang_manager import ROW_SHAPES, Manager, expert_rows
 from tests.support.routing import ids
 from tests.support.simulators import until
 from tokenway.cli import main
-from tokenway_worker.model_card import read_model_card
+from tokenway_worker.core.model_card import read_model_card
+from tokenway_worker.engines.sglang.engine import SglangEngine
+from tokenway_worker.engines.sglang.launch import check_version, engine_arguments
 from tokenway_worker.serving import serve
 from tokenway_worker.settings import WorkerSettings
-from tokenway_worker.sglang_engine.engine import SglangEngine
-from tokenway_worker.sglang_engine.launch import check_version, engine_arguments
 
 PROMPT = [11, 12, 13, 14]
 DOC = (Path(__file__).parents[2] / "docs/engines.md").read_text()

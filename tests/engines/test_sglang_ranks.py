@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.routing import body, ids, targets
-from tokenway_worker import description
+from tokenway_worker.core import description
 
 RANKS, TOKENS_OF_A_RANK = 3, 4096
 SIM = {"dp_size": RANKS, "max_total_tokens": TOKENS_OF_A_RANK}

@@ -11,8 +11,7 @@ from tokenway.server.policies import make_selector
 from tokenway_pipeline.selection.query import Query
 from tokenway_pipeline.traffic import Traffic
 from tokenway_replay.settings import ReplaySettings
-from tokenway_replay.simulated import as_job, idle_pool, replay_simulated
-from tokenway_replay.simulated_time import SimulatedLoop
+from tokenway_replay.simulated import SimulatedLoop, as_job, idle_pool, replay_simulated
 from tokenway_replay.trace import Record, request_body
 
 

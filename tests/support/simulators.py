@@ -17,16 +17,14 @@ import numpy as np
 from smg_grpc_proto.generated.sglang_scheduler_pb2 import GenerateRequest
 
 from tokenway.protos.worker_extension_pb2 import Options
-from tokenway_worker.grpc_face.extension import read_options
-from tokenway_worker.health import HealthMode
-from tokenway_worker.job import RowKind
+from tokenway_worker.api.grpc.extension import read_options
+from tokenway_worker.core.job import RowKind
+from tokenway_worker.core.worker import HealthMode
+from tokenway_worker.engines.simulator.engine import Simulator
+from tokenway_worker.engines.simulator.extras import expected_rows, output_path
+from tokenway_worker.engines.simulator.settings import Fault, SimulatorSettings
 from tokenway_worker.serving import Serving, serve
 from tokenway_worker.settings import WorkerSettings
-from tokenway_worker.simulator.engine import Simulator
-from tokenway_worker.simulator.faults import Fault
-from tokenway_worker.simulator.output_store import output_path
-from tokenway_worker.simulator.rows import expected_rows
-from tokenway_worker.simulator.settings import SimulatorSettings
 
 __all__ = ["Fault", "RunningSimulator", "read_output", "simulator", "simulator_pair", "until"]
 

@@ -7,7 +7,7 @@ from tests.support.tiny_model import write_tiny_model
 from tests.worker.checkpoints import write_checkpoint
 from tests.worker.client import Client
 from tests.worker.http_client import HttpClient
-from tokenway_worker.embedded.engine import EmbeddedModel
+from tokenway_worker.engines.embedded.engine import EmbeddedModel
 from tokenway_worker.serving import serve
 from tokenway_worker.settings import WorkerSettings
 

@@ -7,7 +7,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from tests.support.tiny_model import EOS_ID
 from tests.worker.checkpoints import log_softmax, reference_logits, write_checkpoint
 from tests.worker.client import PROMPT, on_both, read_rest, request
-from tokenway_worker.embedded.engine import EmbeddedModel
+from tokenway_worker.engines.embedded.engine import EmbeddedModel
 from tokenway_worker.errors import StartupError
 from tokenway_worker.settings import WorkerSettings
 

@@ -11,7 +11,7 @@ from tests.support.simulators import read_output, until
 from tests.worker.client import PROMPT, on_both, read_rest, request
 from tokenway.protos import worker_extension_pb2 as ext
 from tokenway_pipeline.model.tokenizer import Tokenizer
-from tokenway_worker.job import ROW_KINDS
+from tokenway_worker.core.job import ROW_KINDS
 
 ALL_ROWS = {f"{kind}_start": 0 for kind in ROW_KINDS}
 EXPERTS = {"routed_experts_start": 0}

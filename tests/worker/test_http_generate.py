@@ -1,4 +1,4 @@
-"""`/generate` over HTTP. What the gRPC face returns for the same request is the reference."""
+"""`/generate` over HTTP. What gRPC returns for the same request is the reference."""
 
 import asyncio
 
@@ -18,7 +18,7 @@ def column(entries, index=0):
     return [entry[index] for entry in entries]
 
 
-async def test_a_reply_has_the_tokens_and_logprobs_of_the_grpc_face(http, client, folder):
+async def test_a_reply_has_the_tokens_and_logprobs_that_grpc_gives(http, client, folder):
     fields = SCORED | {"token_ids_logprob": [7]}
     reply = await http.generate(**fields, rid="mine", unknown=[1], return_text_in_logprobs=True)
     expected, meta = await client.generate(max_new_tokens=6, **fields), reply["meta_info"]

@@ -12,7 +12,7 @@ from tests.support.simulators import Fault, until
 from tests.support.tiny_model import EOS_ID
 from tests.worker.client import PROMPT, read_rest, request
 from tokenway_pipeline.model.tokenizer import Tokenizer
-from tokenway_worker.simulator.hashing import prefix_hashes, roll
+from tokenway_worker.engines.simulator.model import prefix_hashes, roll
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), max_size=50), st.integers(0, 2**64 - 1))

@@ -7,7 +7,7 @@ from lib.engine_checks.engines import MODEL
 
 from tokenway.fleet.hub import locate
 from tokenway_pipeline.model.files import read_json
-from tokenway_worker.embedded.checkpoint import read_architecture, read_weights
+from tokenway_worker.engines.embedded.checkpoint import read_architecture, read_weights
 
 
 def add_shape(writer, config):

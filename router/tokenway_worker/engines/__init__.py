@@ -1,0 +1,1 @@
+"""What `--engine` chooses from. Each implements `core.engine.Engine`."""
