@@ -73,19 +73,13 @@ class Probes:
         self._variables = {name: True for name in _THINKING_SWITCHES if name in template.variables}
         self.stops = list(stop_tokens)
         self._turns: dict[str, Turn | None] = {}
-        self._no_answer: str | None = ""
         self.ids_hold_names = False
         self.prompt = self._render([], prompts=True) or ""
         if plain := self.split(self._render([self._message((), "", ANSWER)])):
             self.stops += self._stop_token(plain.output.partition(ANSWER)[2])
-        # Some templates show the calls of a message only if its content is null.
-        for blank in ("", None):
-            self._no_answer = blank
-            called = self._render([self._message([(NAMES[0], ARGUMENTS)], "", "")]) or ""
-            called = called.rpartition(QUESTION)[2]
-            self.writes_calls = VALUES[0] in called
-            if self.writes_calls:
-                break
+        called = self._render([self._message([(NAMES[0], ARGUMENTS)], "", "")]) or ""
+        called = called.rpartition(QUESTION)[2]
+        self.writes_calls = VALUES[0] in called
         self.ids_hold_names = IDS[0] in called and NAMES[0] not in called
 
     def turn(self, calls: Sequence[Call] = (), thought: str = "", answer: str = "") -> Turn | None:
@@ -158,9 +152,11 @@ class Probes:
         return TAG.findall(ending)[-1:] or ending.split()[:1]
 
     def _message(self, calls: Sequence[Call], thought: str, answer: str) -> Json:
-        message: Json = {"role": "assistant", "content": answer or self._no_answer}
+        habits = self._template.habits
+        blank = None if habits.wants_null_beside_calls else ""
+        message: Json = {"role": "assistant", "content": answer or blank}
         for number, (name, arguments) in enumerate(calls):
-            as_text = self._template.habits.wants_arguments_as_text
+            as_text = habits.wants_arguments_as_text
             function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
             call_id = kimi_call_id(name, number) if self.ids_hold_names else IDS[number]
             call = {"id": call_id, "type": "function", "function": function}
