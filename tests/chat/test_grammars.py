@@ -1,4 +1,4 @@
-"""llguidance itself judges the grammar that lets calls stand in for a formatted answer."""
+"""llguidance itself judges the grammars that hold calls in the model's own format."""
 
 import json
 
@@ -6,9 +6,12 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from tests.chat.support import MARKERS, TEMPLATE, THINKING, prompt_for, report, tokenizer_of
-from tests.formats.replies import TOOLS
+from tests.formats.replies import FORECAST, TOOLS
 from tests.formats.samples import SAMPLES
+from tests.formats.templates import FAMILIES, HEADER
 from tests.support.tiny_model import EOS_ID, write_tiny_model
+from tokenway_pipeline.model.formats import GrammarEngine, Tool, constrain_calls
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "glm47", "deepseekv31"])
@@ -35,3 +38,53 @@ async def test_reasoning_then_calls_or_json(start, tmp_path, name):
     assert accepts('Hm.</think>{"a": 1}')
     assert not accepts("Hm.</think>Prose")
     assert not accepts('{"a": 1}')
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    folder = write_tiny_model(
+        tmp_path_factory.mktemp("muse"), extra_special=["<muse>", "</muse>", "<act>", "</act>"]
+    )
+    tokenizer = Tokenizer.load(folder)
+    vocabulary = LLTokenizer((folder / "tokenizer.json").read_text(), eos_token=EOS_ID)
+    engine = GrammarEngine("llguidance", True, {t: i for i, t in tokenizer.special_tokens.items()})
+
+    def accepts(family, tools, text, prompt=HEADER, **demands):
+        formats = family.formats()
+        constraint = constrain_calls(
+            formats.reasoning, formats.tools, tools, prompt, engine, **demands
+        )
+        assert not constraint.require_reasoning
+        matcher = LLMatcher(vocabulary, constraint.text, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+    return accepts
+
+
+@pytest.mark.parametrize("name", ["json in tags", "numbered list", "name as key", "id before name"])
+def test_a_learned_format_is_held_to_a_strict_schema(judge, name):
+    family = FAMILIES[name]
+    tools = [Tool("forecast", FORECAST.parameters, strict=True), TOOLS[1]]
+    assert judge(family, tools, f"<muse>Hm.</muse>One moment.{family.written}")
+    assert not judge(family, tools, family.written.replace('"days": 3', '"days": "3"'))
+    assert not judge(family, tools, family.written.replace("forecast_all", "fetch"))
+
+
+@pytest.mark.parametrize(
+    "name", ["wrapped functions", "keys and values", "stated types", "elements"]
+)
+def test_a_learned_format_is_held_to_one_call(judge, name):
+    family = FAMILIES[name]
+    head = family.formats().tools.layouts[0].before_name
+    one = family.written.rpartition(head)[0].rstrip() + family.end
+    assert judge(family, TOOLS, one, parallel=False)
+    assert not judge(family, TOOLS, family.written, parallel=False)
+    assert not judge(family, TOOLS, one.replace("forecast", "forecaster"), parallel=False)
+
+
+def test_a_grammar_leaves_room_for_a_draft(judge):
+    family = FAMILIES["json in tags"]
+    thought = f"I might send {family.written} but no.</muse>I will leave it."
+    assert judge(family, TOOLS, thought, prompt=f"{HEADER}<muse>", parallel=False)

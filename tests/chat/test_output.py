@@ -6,17 +6,20 @@ import random
 import pytest
 
 from tests.chat.support import (
+    CALL,
     TAGGED_CALL,
     TEMPLATE,
     THINKING,
     TOOLS,
     gist,
+    prompt_for,
     reply_to,
     saying,
     tokenizer_of,
 )
 from tests.formats.replies import TOOLS as SAMPLE_TOOLS
 from tests.formats.samples import CALLS, SAMPLES
+from tests.formats.templates import FAMILIES
 from tests.support.clusters import CHAT, HELLO, control
 from tests.support.replies import add_up_chat
 from tests.support.simulators import Fault
@@ -51,6 +54,38 @@ async def test_the_finish_reason_tells_the_truth(agent):
         [],
         "stop",
     )
+
+
+async def test_a_call_in_a_thought_is_real_only_if_the_model_ends_its_turn(agent):
+    text = f"<think>Hm. {TAGGED_CALL}"
+    assert await reply_to(agent, text, tools=TOOLS) == ("Hm. ", "", FORECAST, "tool_calls")
+    length = len(tokenizer_of(agent).encode(text, add_special_tokens=False))
+    draft = (f"Hm. {TAGGED_CALL}", "", [])
+    assert await reply_to(agent, text + "!", tools=TOOLS, max_tokens=length) == (*draft, "length")
+    assert await reply_to(agent, text + "!", tools=TOOLS, stop="!") == (*draft, "stop")
+    assert await reply_to(agent, text + "</think>", tools=TOOLS) == (*draft, "stop")
+
+
+async def test_a_format_is_learned_and_its_special_tokens_are_kept(start, tmp_path, caplog):
+    family, markers = FAMILIES["numbered list"], ["<muse>", "</muse>", "<|ACT|>", "<|DONE|>"]
+    model = write_tiny_model(tmp_path, template=family.source, extra_special=markers)
+    cluster = await start(model=model)
+    reasoning, content, calls, reason = await reply_to(
+        cluster, f"<muse>Cold?</muse>{family.written}", tools=TOOLS
+    )
+    assert (reasoning, content, reason) == ("Cold?", "", "tool_calls")
+    assert [(tool, json.loads(arguments)) for tool, arguments in calls] == CALLS
+    demanded = await reply_to(
+        cluster, f"<muse>So.</muse>[{CALL}]", tools=TOOLS, tool_choice="required"
+    )
+    assert demanded == ("So.", "", FORECAST, "tool_calls")
+    assert (await prompt_for(cluster, tools=TOOLS))[1] == ""
+    assert "does not parse back" not in caplog.text
+
+    cluster = await start(model=model, tool_call_parser="qwen3_xml", reasoning_parser="nemotron_3")
+    assert "does not parse back: its call is not found" in caplog.text
+    assert "does not parse back" in (await prompt_for(cluster, tools=TOOLS))[1]
+    assert (await prompt_for(cluster))[1] == ""
 
 
 async def test_only_the_special_tokens_of_formats_in_use_are_kept(agent):

@@ -60,8 +60,8 @@ class Reply:
 
 def new_parser(tool_format=None, reasoning=None, *, tools=TOOLS, prompt="", constraint=None):
     return OutputParser(
-        REASONING_FORMATS[reasoning] if reasoning else None,
-        TOOL_FORMATS[tool_format] if tool_format else None,
+        REASONING_FORMATS[reasoning] if isinstance(reasoning, str) else reasoning,
+        TOOL_FORMATS[tool_format] if isinstance(tool_format, str) else tool_format,
         tools,
         prompt,
         constraint=constraint,
@@ -81,4 +81,11 @@ def parse(text: str, *formats, **options) -> Reply:
     """Parses the text whole and a character at a time, which must agree."""
     reply = parse_chunks([text], *formats, **options)
     assert parse_chunks(text, *formats, **options) == reply
+    return reply
+
+
+def parse_at_every_cut(text: str, *formats, **options) -> Reply:
+    reply = parse(text, *formats, **options)
+    for at in range(len(text)):
+        assert parse_chunks([text[:at], text[at:]], *formats, **options) == reply
     return reply

@@ -38,6 +38,8 @@ def spelled(part):
             return "Hm." + part["end"]
         case "json_schema":
             return '{"days": 3}'
+        case "regex":
+            return "0" if part["pattern"].startswith("[0-9]") else "a1b2c3d4e"
         case "optional" | "star":
             return ""
 

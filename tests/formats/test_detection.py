@@ -1,7 +1,12 @@
 import pytest
 
 from tests.formats.samples import HARMONY_SAMPLE, MARKED_SAMPLES
-from tokenway_pipeline.model.formats import detect_reasoning_format, detect_tool_format
+from tokenway_pipeline.model.formats import (
+    REASONING_PARSER_NAMES,
+    TOOL_PARSER_NAMES,
+    detect_reasoning_format,
+    detect_tool_format,
+)
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 # The two GLM formats differ only in whitespace, and a bare list of calls has no marker.
@@ -19,6 +24,7 @@ def test_plain_chatml_has_no_formats():
     ("name", "source"),
     [
         *TELLING_SAMPLES,
+        ("deepseekv4", "<｜DSML｜tool_calls>"),
         ("glm47", "Write <tool_call>{function-name}<arg_key>{key}</arg_key>"),
         ("pythonic", "Answer with [func_name1(a=1)] after <|python_tag|>"),
         ("llama3", '<|start_header_id|>{"name": "{{ call.name }}", "parameters": '),
@@ -43,3 +49,10 @@ def test_tool_formats(name, source):
 )
 def test_reasoning_formats(name, source):
     assert detect_reasoning_format(source).name == name
+
+
+def test_the_engines_names_are_known():
+    names = {"deepseekv4", "seed_oss", "minimax-m3", "qwen3_xml", "llama3_json", "nemotron_3"}
+    assert names | {"deepseek_v32", "openai", "cohere_command4"} <= TOOL_PARSER_NAMES
+    names = {"deepseek-v4", "seed_oss", "minimax-m3", "nemotron_3", "openai_gptoss"}
+    assert names <= REASONING_PARSER_NAMES

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.formats.replies import Reply, new_parser, parse, parse_chunks
+from tests.formats.replies import Reply, new_parser, parse, parse_at_every_cut, parse_chunks
 from tests.formats.samples import CALLS, HARMONY_SAMPLE, LEADING_SAMPLES, MARKED_SAMPLES, SAMPLES
 from tokenway_pipeline.model.formats import REASONING_FORMATS, Reasoning
 
@@ -30,13 +30,6 @@ JSON_CALLS = [
 
 def each(samples):
     return pytest.mark.parametrize(("name", "text"), samples, ids=[name for name, _ in samples])
-
-
-def parse_at_every_cut(text, *formats, **options):
-    reply = parse(text, *formats, **options)
-    for at in range(len(text)):
-        assert parse_chunks([text[:at], text[at:]], *formats, **options) == reply
-    return reply
 
 
 def reasoning_of(name):

@@ -159,6 +159,8 @@ class Layout:
         return "".join(step.literal if isinstance(step, Maybe) else str(step) for step in fixed)
 
     def literals(self) -> Iterator[str]:
+        # A special token may span two literals.
+        yield from ("".join(self.start) + self.before_name, "".join((*self.tail, *self.end)))
         yield from (*self.openers, *self.bare_openers)
         yield from (*self.start, *self.tail, self.separator, *self.end)
         for step in self.head:

@@ -130,6 +130,11 @@ def constrain_answer(
     return _Writer(reasoning, None, engine).after_reasoning(opening, answer)
 
 
+def _space_before(marker: str) -> Node:
+    """A marker that begins with a word needs a space after the header's last one."""
+    return Repeat(" ", once=True) if marker[0].isalnum() else ""
+
+
 def _schema(text: str) -> Schema:
     try:
         schema = json.loads(text)
@@ -152,7 +157,7 @@ class _Writer:
         thoughts = (Until(self.reasoning.close), _NEWLINES)
         if opening.phase is Phase.UNDECIDED:
             # A worker that waited for the block to close would never constrain a reply without one.
-            block = (_NEWLINES, self.reasoning.open, thoughts)
+            block = (_NEWLINES, _space_before(self.reasoning.open), self.reasoning.open, thoughts)
             return self.write((Repeat(block, once=True), self._opened(answer)))
         if self.engine.defers:
             return self.write(answer, deferred=True)
@@ -161,7 +166,7 @@ class _Writer:
     def _opened(self, answer: Node) -> Node:
         """The model may put its usual marker before the answer."""
         marker = self.reasoning and self.reasoning.answer_open
-        return (Repeat(marker, once=True), answer) if marker else answer
+        return (_space_before(marker), Repeat(marker, once=True), answer) if marker else answer
 
     def write(self, node: Node, *, deferred: bool = False) -> ReplyConstraint:
         kind, text = self._spell(node)

@@ -135,14 +135,18 @@ class _Run:
     def _body(self, tool: Tool) -> Node:
         """A schema can be enforced only on JSON. Without one, the model keeps its own syntax."""
         match self._layout.arguments:
-            case (
-                TaggedArguments(knows_json=False)
-                | ElementArguments()
-                | LiteralArguments(keywords=False)
-            ) if self._tail and not tool.strict:
-                return (Until(self._tail[0]), self._tail[1:])
+            case TaggedArguments(first, knows_json=False) | ElementArguments(first):
+                pass
+            case LiteralArguments(keywords=False):
+                first = "{"
             case _:
-                return (json_arguments(tool), self._tail)
+                first = ""
+        if tool.strict or not first or not self._tail:
+            return (json_arguments(tool), self._tail)
+        close, rest = self._tail[0], self._tail[1:]
+        if self._layout.head[-1] is Slot.NAME:  # Free text right after it would lengthen the name.
+            return (OneOf(((first, Until(close)), close)), rest)
+        return (Until(close), rest)
 
 
 def _step(step: Step, name: str) -> Node:

@@ -48,8 +48,8 @@ _A, _B = KEYS
 _X, _Y = VALUES
 _JSON = re.compile(rf'\{{\s*"{_A}"\s*:\s*"{_X}"\s*,\s*"{_B}"\s*:\s*"{_Y}"\s*\}}')
 _KEYWORDS = re.compile(rf"""(?<=\()\s*{_A}\s*=\s*(["']){_X}\1\s*,\s*{_B}\s*=\s*\1{_Y}\1\s*(?=\))""")
-_LITERAL = re.compile(rf"\{{\s*\S*?{_A}\S*?\s*:\s*(\S+){_X}(\S+?)\s*,\s*\S*?{_B}.*?{_Y}\2\s*\}}")
-_ELEMENTS = re.compile(rf"<{_A}>{_X}(\S+)</{_A}>\s*\1<{_B}>{_Y}\1</{_B}>")
+_LITERAL = re.compile(rf"\{{\s*'?{_A}'?\s*:\s*(\S+?){_X}(\S+?)\s*,\s*'?{_B}'?\s*:\s*\1{_Y}\2\s*\}}")
+_ELEMENTS = re.compile(rf"<{_A}>{_X}(\S+?)</{_A}>\1<{_B}>{_Y}\1</{_B}>")
 _BETWEEN = re.compile(rf"{_A}(.+?){_X}(.+?){_B}\1{_Y}", re.DOTALL)
 _SAMPLE_OF_TYPE = {
     "string": _X,

@@ -70,13 +70,14 @@ class Probes:
     def __init__(self, template: ChatTemplate, stop_tokens: Collection[str] = ()) -> None:
         self.source = template.source
         self._template = template
-        self._variables = {name: True for name in _THINKING_SWITCHES if name in template.variables}
+        self._switches = [name for name in _THINKING_SWITCHES if name in template.variables]
         self.stops = list(stop_tokens)
         self._turns: dict[str, Turn | None] = {}
         self.ids_hold_names = False
         self.prompt = self._render([], prompts=True) or ""
-        if plain := self.split(self._render([self._message((), "", ANSWER)])):
-            self.stops += self._stop_token(plain.output.partition(ANSWER)[2])
+        plain = self._render([self._message((), "", ANSWER)])
+        self.ending = (plain or "").partition(ANSWER)[2]  # of a plain turn
+        self.stops += self._stop_token()
         called = self._render([self._message([(NAMES[0], ARGUMENTS)], "", "")]) or ""
         called = called.rpartition(QUESTION)[2]
         self.writes_calls = VALUES[0] in called
@@ -88,6 +89,9 @@ class Probes:
         if key not in self._turns:
             self._turns[key] = self.split(self._render([self._message(calls, thought, answer)]))
         return self._turns[key]
+
+    def prompt_without_thinking(self) -> str:
+        return self._render([], prompts=True, thinks=False) or ""
 
     def prompt_after_result(self) -> str:
         result = {"role": "tool", "content": RESULT, "tool_call_id": IDS[0], "name": NAMES[0]}
@@ -142,14 +146,14 @@ class Probes:
                 return f"its call leaves {left[:120]!r} as text"
         return None
 
-    def _stop_token(self, ending: str) -> list[str]:
+    def _stop_token(self) -> list[str]:
         """The marker that ends a plain turn, unless the tokenizer has named it."""
-        if any(stop in ending for stop in self.stops):
+        if any(stop in self.ending for stop in self.stops):
             return []
         header = self.prompt.rpartition(QUESTION)[2]
-        if TAG.search(header) and ending.endswith(header):  # It always prompts for another turn.
+        if TAG.search(header) and self.ending.endswith(header):  # It always prompts for a turn.
             return TAG.findall(header)[:1]
-        return TAG.findall(ending)[-1:] or ending.split()[:1]
+        return TAG.findall(self.ending)[-1:] or self.ending.split()[:1]
 
     def _message(self, calls: Sequence[Call], thought: str, answer: str) -> Json:
         habits = self._template.habits
@@ -161,10 +165,15 @@ class Probes:
             call_id = kimi_call_id(name, number) if self.ids_hold_names else IDS[number]
             call = {"id": call_id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(call)
+        if thought and habits.wants_reasoning_as_part:
+            parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": answer}]
+            return message | {"content": parts}
         return message | dict.fromkeys(_THOUGHT_FIELDS if thought else (), thought)
 
-    def _render(self, messages: list[Json], *, prompts: bool = False) -> str | None:
-        variables = {**self._variables, "add_generation_prompt": prompts}
+    def _render(
+        self, messages: list[Json], *, prompts: bool = False, thinks: bool = True
+    ) -> str | None:
+        variables = {**dict.fromkeys(self._switches, thinks), "add_generation_prompt": prompts}
         try:
             question = {"role": "user", "content": QUESTION}
             return self._template.render([question, *messages], _TOOLS, variables)

@@ -20,6 +20,7 @@ from tokenway_pipeline.model.formats.learning.probes import (
 )
 
 LEARNED = "learned"
+_EMPTY_BLOCK = re.compile(r"(?P<open>([<\[])([^\s<>]+[>\]]))\s*(?P<close>\2/\3)\s*$")
 
 
 def learn_reasoning(probes: Probes, named: ReasoningFormat | None) -> ReasoningFormat | None:
@@ -28,7 +29,7 @@ def learn_reasoning(probes: Probes, named: ReasoningFormat | None) -> ReasoningF
     if answered is None:
         return None
     called = probes.turn([(NAMES[0], ARGUMENTS)], THOUGHT)
-    block = _shown_block(answered, called) or named or _prompted_block(probes, answered)
+    block = _shown_block(answered, called) or named or _prompted_block(probes)
     if block is None and not probes.writes_calls:
         return None
     block = block or ReasoningFormat(LEARNED, "", "")
@@ -57,7 +58,7 @@ def _shown_block(answered: Turn, called: Turn | None) -> ReasoningFormat | None:
     # What stands after a thought closes it, as far as it is the same before an answer and a call.
     afters = [turn.output.partition(THOUGHT)[2].partition(PREFIX)[0] for turn in turns]
     parts = shared_start(atoms(afters[0]), atoms(afters[-1]))
-    if not TAG.match(afters[0], len("".join(parts))):
+    if (rest := afters[0].removeprefix("".join(parts)).strip()) and not TAG.match(rest):
         parts = shared_start(markup_parts(afters[0]), markup_parts(afters[-1]))
     if len(turns) == 1 and turns[0] is called:
         parts = [part for part in parts if not part.isspace()][:1]
@@ -78,17 +79,18 @@ def _prompted_opener(close: str, header: str) -> str:
     return "" if TAG.search(line) else line
 
 
-def _prompted_block(probes: Probes, answered: Turn) -> ReasoningFormat | None:
-    """Some templates drop every thought from the history, but open one in the prompt."""
+def _prompted_block(probes: Probes) -> ReasoningFormat | None:
+    """Some templates drop every thought, but open one in the prompt, or put an empty one there."""
+    if empty := _EMPTY_BLOCK.search(probes.prompt_without_thinking().rpartition(QUESTION)[2]):
+        return ReasoningFormat(LEARNED, empty["open"], empty["close"])
     parts = markup_parts(probes.prompt.rstrip())
     if not parts or not TAG.fullmatch(opener := parts[-1]):
         return None
     close = f"{opener[0]}/{opener[1:]}"
-    whole = answered.prompt.rpartition(QUESTION)[2] + answered.output
-    closes_turn = opener in whole and close not in whole.partition(ANSWER)[0]
+    ends_turn = close in probes.ending
     return (
         ReasoningFormat(LEARNED, opener, close)
-        if close in probes.source and not closes_turn
+        if close in probes.source and not ends_turn
         else None
     )
 
