@@ -170,6 +170,7 @@ async def test_a_process_that_starts_later_knows_the_names(tiny_model):
             await client.whole("/workers", {"url": worker.url})
         await remove(client, a)
         kept, killed = router.children
+        await router.client_of(killed)  # A process that dies while it starts ends the router.
         killed.kill()
         await until(lambda: len(children := router.children) == 2 and killed not in children)
         [new] = [child for child in router.children if child != kept]
