@@ -4,15 +4,13 @@ import argparse
 import logging
 import os
 import signal
+from dataclasses import fields
 
-from tokenway_worker.flags import SGLANG_FLAGS, SIMULATOR_FLAGS, WORKER_FLAGS
+from tokenway.config.options import add_flags
+from tokenway_worker.engines.simulator.settings import SimulatorSettings
+from tokenway_worker.settings import WorkerSettings
 
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
-_FLAG_GROUPS = {
-    "worker": WORKER_FLAGS,
-    "with --engine sglang": SGLANG_FLAGS,
-    "with --engine sim": SIMULATOR_FLAGS,
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_engine_flags(parser)
     parser.add_argument("--log-level", choices=_LOG_LEVELS, default="info", type=str.lower)
-    # A flag that is not given stays out of the namespace: the settings classes hold the defaults.
-    for title, flags in _FLAG_GROUPS.items():
-        group = parser.add_argument_group(title)
-        for flag, options in flags.items():
-            group.add_argument(flag, default=argparse.SUPPRESS, **options)
+    for settings in WorkerSettings, SimulatorSettings:
+        add_flags(parser, settings)
+        # None stands for "not given", so that another engine's flag is refused even at its default.
+        parser.set_defaults(**{field.name: None for field in fields(settings)})
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:

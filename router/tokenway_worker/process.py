@@ -8,10 +8,10 @@ import sys
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from dataclasses import fields
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import uvloop
 
+from tokenway.config.options import read_flags
 from tokenway.fleet.hub import ModelNotFoundError
 from tokenway_pipeline.model.files import ModelFileError
 from tokenway_worker.core.engine import Engine
@@ -20,15 +20,14 @@ from tokenway_worker.engines.sglang.launch import launch, running
 from tokenway_worker.engines.simulator.engine import Simulator
 from tokenway_worker.engines.simulator.settings import SimulatorSettings
 from tokenway_worker.errors import StartupError
-from tokenway_worker.flags import SGLANG_FLAGS, SIMULATOR_FLAGS
 from tokenway_worker.serving import serve
-from tokenway_worker.settings import WorkerSettings
+from tokenway_worker.settings import SGLANG, SIMULATOR, WorkerSettings
 
 logger = logging.getLogger(__name__)
 
 
 def run_worker(args: argparse.Namespace) -> int:
-    settings = WorkerSettings(**_given(args, WorkerSettings))
+    settings = read_flags(args, WorkerSettings)
     try:
         with ExitStack() as stack:
             _check_flags_fit_engine(args)
@@ -48,7 +47,7 @@ def run_worker(args: argparse.Namespace) -> int:
 
 def _load_engine(args: argparse.Namespace, settings: WorkerSettings, stack: ExitStack) -> Engine:
     if args.engine == "sim":
-        given = SimulatorSettings(**_given(args, SimulatorSettings))
+        given = read_flags(args, SimulatorSettings)
         if given.output_store_dir is None:
             given.output_store_dir = stack.enter_context(TemporaryDirectory(prefix="tokenway-"))
         elif given.output_store_dir == "none":
@@ -60,15 +59,13 @@ def _load_engine(args: argparse.Namespace, settings: WorkerSettings, stack: Exit
 def _check_flags_fit_engine(args: argparse.Namespace) -> None:
     if args.engine_flags and args.engine != "sglang":
         raise StartupError(f"{args.engine_flags[0]} is for SGLang, which needs --engine sglang")
-    owners = ("sim", "the simulator", SIMULATOR_FLAGS), ("sglang", "SGLang", SGLANG_FLAGS)
-    for engine, owner, flags in owners:
-        for flag, options in flags.items():
-            if args.engine != engine and options.get("dest", flag[2:].replace("-", "_")) in args:
-                raise StartupError(f"{flag} is for {owner}, which needs --engine {engine}")
-
-
-def _given(args: argparse.Namespace, settings_class: type[Any]) -> dict[str, Any]:
-    return {f.name: getattr(args, f.name) for f in fields(settings_class) if f.name in args}
+    owners = {SIMULATOR: ("sim", "the simulator"), SGLANG: ("sglang", "SGLang")}
+    for field in *fields(SimulatorSettings), *fields(WorkerSettings):
+        if (group := field.metadata["group"]) in owners and getattr(args, field.name) is not None:
+            engine, owner = owners[group]
+            if args.engine != engine:
+                flag = (field.metadata["flag"] or field.name).replace("_", "-")
+                raise StartupError(f"--{flag} is for {owner}, which needs --engine {engine}")
 
 
 async def _serve_until_signalled(

@@ -126,7 +126,7 @@ def test_a_worker_has_its_own_variables(monkeypatch, tmp_path, warnings):
     args = worker_parser("tokenway worker", "").read(["--config", "w.yaml"])
     assert (args.engine, args.host, warnings) == ("sim", "::1", [])
     assert [(fault.kind, fault.rate) for fault in args.faults] == [("fail", 0.5), ("hang", 1)]
-    assert "port" not in args and "kv_events" not in args
+    assert args.port is None and args.kv_events is None
 
 
 @pytest.mark.parametrize(

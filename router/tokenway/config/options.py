@@ -59,7 +59,7 @@ def add_flags(
 
 
 def is_secret(action: argparse.Action) -> bool:
-    return getattr(action, "secret", action.dest == "api_key")
+    return getattr(action, "secret", False)
 
 
 def did_you_mean(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:

@@ -1,13 +1,16 @@
 """What the operator chose for a simulator, including the ways in which it is to go wrong."""
 
-from dataclasses import dataclass, field
+from argparse import ArgumentTypeError
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
+from tokenway.config.options import option
 from tokenway_worker.core.job import RowKind
+from tokenway_worker.settings import SIMULATOR, number
 
 StatusName = Literal[
     "CANCELLED",
@@ -66,42 +69,98 @@ class Fault(Struct, frozen=True, forbid_unknown_fields=True):
         return self.kind == "drop_output" and self.output in (None, output)
 
 
-def parse_fault(text: str) -> Fault:
-    """Reads a flag's value, such as `fail,after_tokens=5,rate=0.1`. Raises ValueError."""
+def _parse_fault(text: str) -> Fault:
+    """Reads a flag's value, such as `fail,after_tokens=5,rate=0.1`."""
     kind, *assignments = text.split(",")
     fields = dict(assignment.partition("=")[::2] for assignment in assignments)
     try:
         return msgspec.convert({"kind": kind, **fields}, Fault, strict=False)
     except msgspec.ValidationError as error:
-        raise ValueError(str(error)) from None
+        raise ArgumentTypeError(str(error)) from None
+
+
+_COUNT, _AMOUNT = number(int, 1), number(float, 0)
 
 
 @dataclass(slots=True)
 class SimulatorSettings:
-    """Each field is the flag of the same name. Speeds and faults may change while it runs."""
+    """Speeds and faults may change while it runs."""
 
-    prefill_tokens_per_second: float = 0.0
-    decode_step_seconds: float = 0.0
-    decode_seconds_per_request: float = 0.0
-    page_size: int = 16
-    max_total_tokens: int = 1_024_000
-    default_max_new_tokens: int = 128
-    mean_reply_tokens: int | None = None
-    vocab_size: int | None = None
-    num_layers: int = 4
-    num_experts: int = 64
-    experts_per_token: int = 2
-    indexer_layers: int = 3
-    indexer_topk: int = 5
-    hidden_size: int = 8
-    decode_repeats_prompt_rows: bool = False
-    output_store_dir: str | Path | None = None
-    dp_size: int = 1
-    load_balance_method: Literal["round_robin", "follow_bootstrap_room"] = "round_robin"
-    is_embedding: bool = False
-    lora_paths: list[str] = field(default_factory=list)
-    kv_events: bool = False
-    faults: list[Fault] = field(default_factory=list)
+    prefill_tokens_per_second: float = option(
+        0.0, SIMULATOR, "for uncached tokens, one prompt at a time; 0 is no limit", **_AMOUNT
+    )
+    decode_step_seconds: float = option(
+        0.0, SIMULATOR, "a step gives each running request a token; 0 is no limit", **_AMOUNT
+    )
+    decode_seconds_per_request: float = option(
+        0.0, SIMULATOR, "what each running request adds to a step", **_AMOUNT
+    )
+    page_size: int = option(16, SIMULATOR, "tokens in a block of the prefix cache", **_COUNT)
+    max_total_tokens: int = option(1_024_000, SIMULATOR, "each rank's prefix cache", **_COUNT)
+    default_max_new_tokens: int = option(128, SIMULATOR, "for requests that set no limit", **_COUNT)
+    mean_reply_tokens: int | None = option(
+        None, SIMULATOR, "emit EOS after so many tokens on average (default: never)", **_COUNT
+    )
+    vocab_size: int | None = option(
+        None,
+        SIMULATOR,
+        "simulate a model that has no files; its last id is EOS",
+        **number(int, 2, 2**24),
+    )
+
+    num_layers: int = option(4, SIMULATOR, "layers that route to experts", **_COUNT)
+    num_experts: int = option(64, SIMULATOR, "experts in a layer", **number(int, 1, 2**16))
+    experts_per_token: int = option(2, SIMULATOR, "the top-k of the routing", **_COUNT)
+    indexer_layers: int = option(3, SIMULATOR, "layers with an attention indexer", **_COUNT)
+    indexer_topk: int = option(5, SIMULATOR, "positions that an indexer picks", **_COUNT)
+    hidden_size: int = option(8, SIMULATOR, "numbers in a hidden state", **_COUNT)
+    decode_repeats_prompt_rows: bool = option(
+        False,
+        SIMULATOR,
+        "as a decode worker, return wrong rows for the prompt too, like older engines",
+    )
+    output_store_dir: str | Path | None = option(
+        None,
+        SIMULATOR,
+        "where the output store is, or `none` for a build without one "
+        "(default: a temporary folder)",
+        metavar="FOLDER",
+    )
+
+    dp_size: int = option(
+        1,
+        SIMULATOR,
+        "ranks, each with its own cache, prefill queue and batch",
+        **number(int, 1, 4096),
+    )
+    load_balance_method: Literal["round_robin", "follow_bootstrap_room"] = option(
+        "round_robin",
+        SIMULATOR,
+        "for requests that name no rank",
+        choices=("round_robin", "follow_bootstrap_room"),
+    )
+    is_embedding: bool = option(False, SIMULATOR, "make embeddings, and generate nothing")
+    lora_paths: list[str] = option(
+        [],
+        SIMULATOR,
+        "LoRA adapters, each with an output of its own; no file is read",
+        action="store",
+        nargs="+",
+        metavar="NAME=PATH",
+    )
+    kv_events: bool = option(False, SIMULATOR, "serve SubscribeKvEvents")
+    faults: list[Fault] = option(
+        [],
+        SIMULATOR,
+        "refuse, fail, hang, truncate, exit, drop_output, short_rows, short_logprobs or "
+        "drop_kv_batch, with after_tokens, rate, code, message, role and output, "
+        "as in fail,after_tokens=5,rate=0.1; may be repeated",
+        flag="fault",
+        action="append",
+        nargs=None,
+        type=_parse_fault,
+        metavar="KIND[,FIELD=VALUE...]",
+    )
 
     def step_seconds(self, running: int) -> float:
         return self.decode_step_seconds + running * self.decode_seconds_per_request
