@@ -1,7 +1,7 @@
 """The conformance run must be able to fail."""
 
-from scripts.sglang_check.comparing import ABSENT, differences
-from scripts.sglang_check.deliberate import read_deliberate
+from lib.sglang_check.comparing import ABSENT, differences
+from lib.sglang_check.deliberate import read_deliberate
 
 
 def test_each_differing_field_is_named():

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-_PAGE = Path(__file__).resolve().parents[2] / "docs" / "engines.md"
+_PAGE = Path(__file__).resolve().parents[3] / "docs" / "engines.md"
 _HEADING = "| Runs | Cases | Fields | Why they differ |"
 
 

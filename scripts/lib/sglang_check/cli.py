@@ -12,17 +12,17 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import aiohttp
-from lib.harness.processes import BenchmarkError, run_until_signalled
 
-from sglang_check.asking import ask
-from sglang_check.cases import Case, all_cases, generate
-from sglang_check.comparing import Difference, differences
-from sglang_check.deliberate import read_deliberate
-from sglang_check.queueing import check_queue
-from sglang_check.sampling import DEFAULTS, sampling_cases, with_model_defaults
-from sglang_check.scheduler_log import SchedulerLog
-from sglang_check.servers import ROOT, Setup, Urls, Way, serving
-from sglang_check.tiny_experts import write_tiny_experts
+from lib.harness.processes import BenchmarkError, run_until_signalled
+from lib.sglang_check.asking import ask
+from lib.sglang_check.cases import Case, all_cases, generate
+from lib.sglang_check.comparing import Difference, differences
+from lib.sglang_check.deliberate import read_deliberate
+from lib.sglang_check.queueing import check_queue
+from lib.sglang_check.sampling import DEFAULTS, sampling_cases, with_model_defaults
+from lib.sglang_check.scheduler_log import SchedulerLog
+from lib.sglang_check.servers import ROOT, Setup, Urls, Way, serving
+from lib.sglang_check.tiny_experts import write_tiny_experts
 from tokenway.fleet.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway_pipeline.model.files import read_config
 from tokenway_pipeline.model.tokenizer import Tokenizer

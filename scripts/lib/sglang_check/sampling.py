@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sglang_check.cases import CHAT, COMPLETIONS, MESSAGES, MODEL_NAME, PROMPT, Case
+from lib.sglang_check.cases import CHAT, COMPLETIONS, MESSAGES, MODEL_NAME, PROMPT, Case
 
 _MODEL_DEFAULTS = {"top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
 _PREFERRED = {"temperature": 0.6, "top_p": 0.7}

@@ -9,9 +9,9 @@ import aiohttp
 import grpc
 from google.protobuf.json_format import ParseDict
 
-from sglang_check.cases import Case
-from sglang_check.scheduler_log import SchedulerLog
-from sglang_check.servers import Urls
+from lib.sglang_check.cases import Case
+from lib.sglang_check.scheduler_log import SchedulerLog
+from lib.sglang_check.servers import Urls
 from tokenway.v1 import inference_pb2
 from tokenway.v1.inference_pb2_grpc import InferenceStub
 

@@ -5,10 +5,10 @@ import secrets
 from time import perf_counter
 
 import aiohttp
-from lib.harness.processes import BenchmarkError
 
-from sglang_check.cases import generate
-from sglang_check.servers import Setup, serving
+from lib.harness.processes import BenchmarkError
+from lib.sglang_check.cases import generate
+from lib.sglang_check.servers import Setup, serving
 
 _REQUESTS, _TOKENS, _SECONDS_PER_TOKEN, _ENGINE_TIMEOUT = 12, 12, 0.1, 2
 _ADMIN_KEY = secrets.token_hex()  # The engine takes /slow_down only with one.

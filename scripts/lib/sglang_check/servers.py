@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Literal
 
 import aiohttp
-from lib.harness.processes import LOOPBACK, BenchmarkError, Process, free_port
 
-from sglang_check.cases import MODEL_NAME
-from sglang_check.scheduler_log import SchedulerLog
+from lib.harness.processes import LOOPBACK, BenchmarkError, Process, free_port
+from lib.sglang_check.cases import MODEL_NAME
+from lib.sglang_check.scheduler_log import SchedulerLog
 
 Way = Literal["http", "grpc", "grpc-v1", "extended"]
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 _START_SECONDS = 900
 _HIGHEST_ENGINE_PORT = 55535  # In gRPC mode the engine wants this plus 10,000 to be a port too.
 # An engine would otherwise claim most of the memory.
