@@ -68,7 +68,7 @@ def check_replies_return(template: ChatTemplate, formats: ModelFormats) -> tuple
 
 
 def render(
-    template: ChatTemplate, messages: list[Json], tools: list[Json], **fields: bool
+    template: ChatTemplate, messages: list[Json], tools: list[Json], **fields: object
 ) -> tuple[str, dict[str, str]]:
     chat = Conversation.model_validate({"messages": messages, "tools": tools, **fields})
     audit = Audit()

@@ -122,8 +122,8 @@ def test_each_text_finds_a_place(template, given, prompt):
 )
 def test_an_agents_prompts_grow_at_the_end_and_are_rendered_once(source):
     template, renders = ChatTemplate(named(source), {}), []
-    original = template._template.root_render_func
-    template._template.root_render_func = lambda context: renders.append(1) or original(context)
+    original = template.render
+    template.render = lambda *given: renders.append(1) or original(*given)
     steps = ["D:a D:b U:c U:d", "A:e(x)(y) T:X T:Y S:g", "A:(z) T:Z S:h", "A:i U:j S:k"]
     prompts = [render(template, chat(" ".join(steps[: n + 1])))[0] for n in range(len(steps))]
     assert all(map(str.startswith, prompts[1:], prompts))

@@ -11,6 +11,11 @@ class ModelFileError(Exception):
     """A file of the model is missing or cannot be understood."""
 
 
+class MissingExtraError(ModelFileError):
+    def __init__(self, path: Path, extra: str) -> None:
+        super().__init__(f"{path} needs the {extra} extra: pip install '.[{extra}]'")
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -55,12 +60,12 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
     }
 
 
-def read_added_tokens(folder: Path) -> list[dict[str, Any]]:
+def read_added_tokens(folder: Path) -> dict[int, dict[str, Any]]:
     """Those that tokenizer_config.json lists, in the order of their ids."""
     path = folder / "tokenizer_config.json"
     listed = read_json(path).get("added_tokens_decoder") or {}
     try:
-        return [dict(listed[token_id]) for token_id in sorted(listed, key=int)]
+        return {int(token_id): dict(listed[token_id]) for token_id in sorted(listed, key=int)}
     except (TypeError, ValueError):
         raise ModelFileError(f"{path}: `added_tokens_decoder` must map ids to tokens") from None
 

@@ -38,7 +38,7 @@ def render_chat(
         audit.warn("tools", "the chat template ignores them, so the model does not see them")
     if not text.isascii():
         _check_encodable(text)
-    return _cut_at_end(text) if chat.continue_final_message else text
+    return template.cut(text, _find_end(text)) if chat.continue_final_message else text
 
 
 def prepare_tools(chat: Conversation, template: ChatTemplate, audit: Audit) -> list[dict[str, Any]]:
@@ -102,13 +102,13 @@ def _mark_end(final: dict[str, Any], variables: dict[str, Any]) -> None:
         final["content"] += _END_MARK
 
 
-def _cut_at_end(text: str) -> str:
-    """The prompt up to the end of the final message's text, without what would close it."""
+def _find_end(text: str) -> int:
+    """Where the final message's text ends, before what would close it."""
     before, found, after = text.rpartition(_END_MARK.rstrip())
     if not found:
         cause = "the chat template does not show the final message"
         raise FieldError("continue_final_message", cause)
-    return before if after.startswith(" ") else before.rstrip()
+    return len(before if after.startswith(" ") else before.rstrip())
 
 
 def _check_encodable(text: str) -> None:

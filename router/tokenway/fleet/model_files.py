@@ -13,9 +13,10 @@ from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError, did_you_mean
 from tokenway.fleet.hub import ModelNotFoundError, locate
 from tokenway.fleet.tokenizer_archive import unpack_tokenizer
+from tokenway_pipeline.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
-from tokenway_pipeline.model.chat_template.discovery import Sources, find_sources, read_sources
-from tokenway_pipeline.model.files import ModelFileError, read_config, read_json
+from tokenway_pipeline.model.chat_template.discovery import BUILT_IN, Sources, read_sources
+from tokenway_pipeline.model.files import MissingExtraError, ModelFileError, read_config, read_json
 from tokenway_pipeline.model.formats import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES, ModelFormats
 from tokenway_pipeline.model.tokenizer import Tokenizer
 
@@ -68,12 +69,12 @@ class ModelFileCache:
                 raise ModelFileError(str(absence)) from None
             try:
                 archive = await adapter.tokenizer_archive()
-                files = await asyncio.to_thread(self._load_archive, archive)
+                files = await asyncio.to_thread(self._load_archive, path, archive)
             except ModelFileError as error:
                 raise ModelFileError(f"{absence}, and {error}") from None
             logger.info("%s is not on this host, so a worker sent its tokenizer", path)
         else:
-            files = await asyncio.to_thread(self._load, folder)
+            files = await asyncio.to_thread(self._load, path, folder)
         tools, reasoning = (
             f.name if f else "none" for f in (files.formats.tools, files.formats.reasoning)
         )
@@ -82,19 +83,42 @@ class ModelFileCache:
             logger.warning("%s: the chat template's own turn does not parse back: %s", path, fault)
         return files
 
-    def _load_archive(self, archive: bytes) -> ModelFiles:
+    def _load_archive(self, name: str, archive: bytes) -> ModelFiles:
         with TemporaryDirectory(prefix="tokenway-") as folder:
             unpack_tokenizer(archive, Path(folder))
-            return self._load(Path(folder))
+            return self._load(name, Path(folder))
 
-    def _load(self, folder: Path) -> ModelFiles:
+    def _load(self, name: str, folder: Path) -> ModelFiles:
         tokenizer = Tokenizer.load(folder)
-        sources = self._template or find_sources(folder)
-        template = ChatTemplate.of(sources, tokenizer.named_tokens) if sources else None
+        template = self._find_template(name, folder, tokenizer)
         stop_tokens = [text for i, text in tokenizer.added_tokens.items() if i in tokenizer.eos_ids]
         formats = ModelFormats.of(template, self._tool_format, self._reasoning_format, stop_tokens)
         generation = read_json(folder / "generation_config.json")
         return ModelFiles(tokenizer, template, formats, read_config(folder), generation)
+
+    def _find_template(self, name: str, folder: Path, tokenizer: Tokenizer) -> ChatTemplate | None:
+        """A model that cannot chat still serves the other routes, so that is only a warning."""
+        template, problem = None, "it has no chat template"
+        try:
+            if self._template:
+                template = ChatTemplate.of(self._template, tokenizer.named_tokens)
+            else:
+                template = ChatTemplate.find(folder, tokenizer.named_tokens)
+            if template:
+                template.render(template.fit([{"role": "user", "content": "a"}], has_tools=False))
+                return template
+        except MissingExtraError as error:
+            problem = str(error)
+        except FieldError as error:
+            problem = f"even a plain chat fails ({error})"
+        logger.warning(
+            "%s cannot chat: %s. Start the router with --chat-template FILE, or with one of its "
+            "own templates: %s",
+            name,
+            problem,
+            ", ".join(BUILT_IN),
+        )
+        return template
 
 
 def _read_template(path: str) -> Sources:

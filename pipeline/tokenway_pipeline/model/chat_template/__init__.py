@@ -2,35 +2,45 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
-
-import jinja2.nodes
+from typing import Any, Protocol, Self
 
 from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.model.chat_template.discovery import Sources, find_sources
+from tokenway_pipeline.model.chat_template.discovery import Sources, find_built_in, find_sources
 from tokenway_pipeline.model.chat_template.habits import BLANK_DETAILS, observe_habits, probe_tools
 from tokenway_pipeline.model.chat_template.message_forms import give_form
+from tokenway_pipeline.model.chat_template.mistral import MistralRenderer
 from tokenway_pipeline.model.chat_template.reordering import reorder
-from tokenway_pipeline.model.chat_template.sandbox import compile_template
+from tokenway_pipeline.model.chat_template.sandbox import JinjaRenderer
 from tokenway_pipeline.model.chat_template.tool_forms import ToolForms
 from tokenway_pipeline.model.chat_template.turn_rules import TurnRules, observe_turn_rules
 
 Json = dict[str, Any]
 
 
+class Renderer(Protocol):
+    """What writes the prompt: a Jinja template, or a publisher's library."""
+
+    source: str
+    variables: set[str]  # that it reads
+    words: set[str]  # the keys and roles that it mentions
+    sought_texts: list[str]  # that it looks for in a message
+
+    def render(self, values: Json) -> str: ...
+    def cut(self, text: str, end: int) -> str: ...
+
+
 class ChatTemplate:
     def __init__(
-        self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None
+        self,
+        source: str | Renderer,
+        named_tokens: Mapping[str, str],
+        tool_source: str | None = None,
     ) -> None:
-        tree, self._template = compile_template(source)
-        # Jinja reads these at each render, and its own ChainMap is slow.
-        self._template.globals = dict(self._template.globals)
-        defaults = {"documents": None, "add_generation_prompt": True, **named_tokens}
-        self._defaults = {**self._template.globals, **defaults}
-        self.source = source
-        self.variables = {n.name for n in tree.find_all(jinja2.nodes.Name) if n.ctx == "load"}
+        renderer = JinjaRenderer(source, named_tokens) if isinstance(source, str) else source
+        self._renderer: Renderer = renderer
+        self.source, self.variables, self.cut = renderer.source, renderer.variables, renderer.cut
         self._no_tools: list[Json] | None = None
-        self.habits = observe_habits(tree, self.render)
+        self.habits = observe_habits(self.render, renderer.words, renderer.sought_texts)
         self._no_tools = [] if self.habits.needs_tool_list else None
         self.tool_forms = ToolForms(self.render, self.habits)
         self._rules = observe_turn_rules(self.render, self.habits, None)
@@ -47,7 +57,11 @@ class ChatTemplate:
 
     @classmethod
     def find(cls, folder: Path, named_tokens: Mapping[str, str]) -> Self | None:
-        sources = find_sources(folder)
+        """A Jinja template goes with a tokenizer.json, and mistral-common with a tekken.json."""
+        sources, tekken = find_sources(folder), folder / "tekken.json"
+        if tekken.is_file() and not (sources and (folder / "tokenizer.json").is_file()):
+            return cls(MistralRenderer(tekken), named_tokens)
+        sources = sources or find_built_in(folder)
         return cls.of(sources, named_tokens) if sources else None
 
     def turn_rules(self, *, has_tools: bool) -> TurnRules | None:
@@ -67,10 +81,8 @@ class ChatTemplate:
         variables: Json | None = None,
     ) -> str:
         tools = self._no_tools if tools is None else tools
-        values = {**self._defaults, **(variables or {}), "messages": messages, "tools": tools}
-        template = self._template
+        values = {**(variables or {}), "messages": messages, "tools": tools}
         try:
-            # `Template.render` would copy the values twice more.
-            return "".join(template.root_render_func(template.new_context(values, shared=True)))
+            return self._renderer.render(values)
         except Exception as error:  # A template is a program, and these messages broke it.
             raise FieldError("messages", f"the chat template refused them: {error}") from error

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenway_pipeline.model.files import ModelFileError, read_json, read_text
+from tokenway_pipeline.model.files import ModelFileError, read_config, read_json, read_text
+
+# For models that ship none: each template's name, and the `model_type` that it serves.
+BUILT_IN = {"deepseek-v3.2": "deepseek_v32", "deepseek-v4": "deepseek_v4"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +27,19 @@ def find_sources(folder: Path) -> Sources | None:
     return _choose(named)
 
 
+def find_built_in(folder: Path) -> Sources | None:
+    model_type = read_config(folder).get("model_type")
+    return next((_built_in(name) for name in BUILT_IN if BUILT_IN[name] == model_type), None)
+
+
+def _built_in(name: str) -> Sources:
+    return Sources(read_text(Path(__file__).with_name("built_in") / f"{name}.jinja"))
+
+
 def read_sources(path: Path) -> Sources:
-    """A Jinja file, or a JSON file with a `chat_template` key."""
+    """A Jinja file, a JSON file with a `chat_template` key, or a built-in template's name."""
+    if str(path) in BUILT_IN and not path.is_file():
+        return _built_in(str(path))
     if path.suffix != ".json" or not path.is_file():
         return Sources(read_text(path))
     if sources := _choose(_named_in_json(path)):

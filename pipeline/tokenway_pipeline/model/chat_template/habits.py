@@ -2,11 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
-
-import jinja2.nodes
 
 from tokenway_pipeline.errors import FieldError
 
@@ -44,6 +42,7 @@ class Habits:
     shows_calls: bool
     wants_arguments_as_text: bool
     wants_null_beside_calls: bool  # as the content
+    refuses_content_with_calls: bool
     needs_short_call_ids: bool
     needs_call_ids: bool
     needs_result_names: bool
@@ -63,7 +62,7 @@ def probe_tools(**details: Any) -> list[Json]:
     return [{"type": "function", "function": {"name": PROBE_NAME, **details}}]
 
 
-def observe_habits(tree: jinja2.nodes.Template, render: Render) -> Habits:
+def observe_habits(render: Render, words: set[str], sought_texts: Collection[str]) -> Habits:
     tools = probe_tools(**BLANK_DETAILS)
 
     def attempt(messages: list[Json], tools: list[Json] | None = tools) -> str:
@@ -107,8 +106,6 @@ def observe_habits(tree: jinja2.nodes.Template, render: Render) -> Habits:
         prompt = attempt([PROBE_USER], probe_tools(description="", parameters=schema))
         return "".join(json.dumps(schema).split()) in "".join(prompt.split())
 
-    words = {node.attr for node in tree.find_all(jinja2.nodes.Getattr)}
-    words.update(n.value for n in tree.find_all(jinja2.nodes.Const) if isinstance(n.value, str))
     needs_tool_list = not attempt([PROBE_USER], None) and bool(attempt([PROBE_USER], []))
     no_tools: list[Json] | None = [] if needs_tool_list else None
 
@@ -129,7 +126,7 @@ def observe_habits(tree: jinja2.nodes.Template, render: Render) -> Habits:
     thought = [{"type": "thinking", "thinking": "probe_text"}, *_parts("a")]
     as_part = attempt(replying(thought))
     takes_replies = bool(saying("assistant", "a"))
-    refused = [mark for mark in _sought_texts(tree) if not saying("assistant", f"a{mark}b")]
+    refused = [mark for mark in sought_texts if not saying("assistant", f"a{mark}b")]
     return Habits(
         knows_developer="developer" in words,
         roles_with_parts=frozenset(filter(reads_parts, _ROLES)),
@@ -144,6 +141,7 @@ def observe_habits(tree: jinja2.nodes.Template, render: Render) -> Habits:
         shows_calls=shows_calls,
         wants_arguments_as_text=as_text,
         wants_null_beside_calls=no_content is None,
+        refuses_content_with_calls=shows_calls and not attempt(calling(arguments, content="a")),
         needs_short_call_ids=shows_calls and not attempt(calling(arguments, "call_" + "0" * 24)),
         needs_call_ids=shows_calls and not attempt(calling(arguments, None)),
         needs_result_names=shows_calls and not attempt([*calling(arguments)[:-1], _NAMELESS]),
@@ -163,17 +161,3 @@ def observe_habits(tree: jinja2.nodes.Template, render: Render) -> Habits:
 
 def _parts(*texts: str) -> list[Json]:
     return [{"type": "text", "text": text} for text in texts]
-
-
-def _sought_texts(tree: jinja2.nodes.Template) -> list[str]:
-    """Each constant in a test like `"<mark>" in text`."""
-    return sorted(
-        {
-            node.expr.value
-            for node in tree.find_all(jinja2.nodes.Compare)
-            if isinstance(node.expr, jinja2.nodes.Const)
-            and isinstance(node.expr.value, str)
-            and node.expr.value
-            and node.ops[0].op in ("in", "notin")
-        }
-    )

@@ -58,6 +58,8 @@ def give_form(messages: list[Json], habits: Habits, *, unique_ids: bool = False)
 def _reply(message: Json, habits: Habits) -> Json:
     content, reasoning = message["content"], message.get("reasoning_content")
     has_calls = "tool_calls" in message
+    if has_calls and content and habits.refuses_content_with_calls:
+        message, content = message | {"content": ""}, ""
     if reasoning is not None:
         message = message | {k: reasoning for k in habits.reasoning_keys if k not in message}
     if reasoning and habits.wants_reasoning_as_part:

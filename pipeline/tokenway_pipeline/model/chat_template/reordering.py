@@ -154,7 +154,11 @@ def _alternate(messages: list[Json], rules: TurnRules) -> list[Json]:
             if not chat and not rules.takes_assistant_first:
                 chat.append(_BLANK_USER)
             elif before == "assistant" and not may_follow:
-                message, has_replied = _merge(chat.pop(), message), False
+                has_replied = False
+                while chat and chat[-1]["role"] == "assistant":
+                    message = _merge(chat.pop(), message)
+            elif before == "call" and not rules.takes_reply_after_call:
+                chat.append(_BLANK_USER)
             elif role == "assistant" and has_replied and before != "assistant":
                 chat += [] if rules.takes_replies_around_call else [_BLANK_USER]
             has_replied = rules.shows_calls and (has_replied or role == "assistant")

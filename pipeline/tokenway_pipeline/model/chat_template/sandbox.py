@@ -1,6 +1,7 @@
 """The Jinja environment that transformers gives a chat template."""
 
 import json
+from collections.abc import Mapping
 from datetime import datetime
 from types import GeneratorType
 from typing import Any, ClassVar, NoReturn
@@ -18,13 +19,37 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length"})
 
 
-def compile_template(source: str) -> tuple[jinja2.nodes.Template, jinja2.Template]:
-    try:
-        return _ENVIRONMENT.parse(source), _ENVIRONMENT.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise ModelFileError(
-            f"the chat template has an error on line {error.lineno}: {error.message}"
-        ) from error
+class JinjaRenderer:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        try:
+            tree, self._template = _ENVIRONMENT.parse(source), _ENVIRONMENT.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ModelFileError(
+                f"the chat template has an error on line {error.lineno}: {error.message}"
+            ) from error
+        # Jinja reads these at each render, and its own ChainMap is slow.
+        self._template.globals = dict(self._template.globals)
+        defaults = {"documents": None, "add_generation_prompt": True, **named_tokens}
+        self._defaults = {**self._template.globals, **defaults}
+        self.source = source
+        self.variables = {n.name for n in tree.find_all(jinja2.nodes.Name) if n.ctx == "load"}
+        self.words = {node.attr for node in tree.find_all(jinja2.nodes.Getattr)}
+        self.words.update(filter(None, map(_text_of, tree.find_all(jinja2.nodes.Const))))
+        tests = (n for n in tree.find_all(jinja2.nodes.Compare) if n.ops[0].op in ("in", "notin"))
+        self.sought_texts = sorted({text for test in tests if (text := _text_of(test.expr))})
+
+    def render(self, values: dict[str, Any]) -> str:
+        # `Template.render` would copy the values twice more.
+        context = self._template.new_context(self._defaults | values, shared=True)
+        return "".join(self._template.root_render_func(context))
+
+    def cut(self, text: str, end: int) -> str:
+        return text[:end]
+
+
+def _text_of(node: jinja2.nodes.Node) -> str:
+    value = node.value if isinstance(node, jinja2.nodes.Const) else None
+    return value if isinstance(value, str) else ""
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

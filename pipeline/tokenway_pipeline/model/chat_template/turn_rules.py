@@ -45,6 +45,7 @@ class TurnRules:
     takes_two_users: bool
     takes_two_assistants: bool
     takes_reply_before_call: bool
+    takes_reply_after_call: bool
     takes_replies_around_call: bool
     needs_reply_after: frozenset[str]  # `call` or `tool`, before the user may speak
 
@@ -109,6 +110,7 @@ def observe_turn_rules(
         takes_two_users=shows("UU") and shows("UAUU"),
         takes_two_assistants=shows("UAAU"),
         takes_reply_before_call=shows("UACT"),
+        takes_reply_after_call=shows("UCAU") or not shows("UCUAU"),
         takes_replies_around_call=shows("UACTAU"),
         needs_reply_after=frozenset(
             place

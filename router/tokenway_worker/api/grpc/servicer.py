@@ -13,6 +13,7 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as pb_grpc
 
+from tokenway.fleet.hub import has_vocabulary
 from tokenway_worker.api.grpc import reports
 from tokenway_worker.api.grpc.reports import archive_chunks
 from tokenway_worker.api.grpc.requests import read_embed_job, read_job
@@ -147,7 +148,7 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         self, request: object, context: Context
     ) -> AsyncIterator[common_pb2.GetTokenizerChunk]:
         folder = self._worker.engine.card.tokenizer_folder
-        if folder is None or not (folder / "tokenizer.json").exists():
+        if folder is None or not has_vocabulary(folder):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this worker has no tokenizer")
         for chunk in await asyncio.to_thread(archive_chunks, folder):
             yield chunk
