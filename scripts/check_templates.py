@@ -66,9 +66,10 @@ def _load_reference(folder: Path) -> Any:
     if find_spec("transformers") is None:
         print("transformers is not installed, so the prompts are not compared with its own.\n")
         return None
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast
 
-    return AutoTokenizer.from_pretrained(folder)
+    # `AutoTokenizer` can put a pre-tokenizer of its own in place of the one in the file.
+    return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def _check(path: Path, tokenizer: Tokenizer, reference: Any) -> Outcomes:

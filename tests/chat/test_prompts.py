@@ -128,6 +128,9 @@ async def test_a_call_that_was_cut_off_comes_back_with_a_warning(agent):
         assert f'"arguments": {json.dumps(shown)}}}</tool_call>' in prompt
         assert warnings.startswith("messages[].tool_calls[].function.arguments: ")
         assert cause in warnings
+    for nothing in (" ", "null"):
+        prompt, warnings = await prompt_for(agent, history(nothing), tools=TOOLS)
+        assert ('"arguments": {}}</tool_call>' in prompt, warnings) == (True, "")
 
 
 async def test_bad_input_is_refused_by_name(agent):

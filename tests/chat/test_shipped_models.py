@@ -13,11 +13,11 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from tests.chat.support import TOOLS, gist, prompt_for, reply_to, tokenizer_of
 from tests.support.clusters import CHAT, HELLO, control
 from tests.support.tiny_model import TEMPLATE, write_tiny_model
+from tokenway.fleet.hub import locate
 from tokenway.fleet.tokenizer_archive import unpack_tokenizer
-from tokenway.hub import locate
-from tokenway.workers.grpc_face.tokenizer_archive import archive_chunks
 from tokenway_pipeline.model.files import ModelFileError
 from tokenway_pipeline.model.tokenizer import Tokenizer
+from tokenway_worker.api.grpc.reports import archive_chunks
 
 PIECES = [bytes([byte]) for byte in range(256)] + [b"He", b"ll", b"Hell", b"Hello", b"12", b"34"]
 HELLO_ID = PIECES.index(b"Hello")

@@ -110,6 +110,8 @@ def _settle_id(holder: dict[str, Any], key: str) -> None:
 def _decode_arguments(text: str, audit: Audit) -> dict[str, Any]:
     """A model wrote them, perhaps badly. A refusal would end the chat, since they stay in it."""
     field = "messages[].tool_calls[].function.arguments"
+    if text.strip() in ("", "null"):
+        return {}
     try:
         # Not strict, since models write line breaks into strings.
         arguments = json.loads(text, strict=False)

@@ -17,7 +17,10 @@ class ModelFlags:
         False, MODEL, "answer an unknown model name with a 404, even where one model is served"
     )
     chat_template: str | None = option(
-        None, MODEL, "a template in place of the model's: a file, deepseek-v3.2 or deepseek-v4", metavar="FILE"
+        None,
+        MODEL,
+        "a template in place of the model's: a file, deepseek-v3.2 or deepseek-v4",
+        metavar="FILE",
     )
     tool_call_parser: str | None = option(
         None, MODEL, "the format of its tool calls; else learned from the template", metavar="NAME"
