@@ -14,21 +14,21 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokenway_pipeline.features import Feature
-from tokenway_pipeline.protocols.common import Body
-from tokenway_pipeline.protocols.embeddings import EmbeddingRequest
-from tokenway_pipeline.protocols.generate import GenerateRequest, SamplingParams
-from tokenway_pipeline.protocols.openai import (
+from tokenway_pipeline.dialects.openai.embeddings import EmbeddingRequest
+from tokenway_pipeline.dialects.openai.schemas import (
     ChatRequest,
     CompletionRequest,
     StreamOptions,
     StructuredOutputs,
 )
-from tokenway_pipeline.protocols.tokens import (
+from tokenway_pipeline.dialects.sglang.schemas import GenerateRequest, SamplingParams
+from tokenway_pipeline.dialects.sglang.tokenize import (
     DetokenizeRequest,
     TokenizeChatRequest,
     TokenizeTextRequest,
 )
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.preparation.schemas import Body
 
 SCHEMAS: dict[str, tuple[type[Body], ...]] = {
     "generate": (GenerateRequest,),

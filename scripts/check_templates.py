@@ -18,7 +18,7 @@ from template_check.properties import check_nothing_lost, check_replies_return
 from template_check.round_trip import parse_back
 
 from tokenway.fleet.hub import DEFAULT_MODEL, locate
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.files import ModelFileError
 from tokenway_pipeline.model.formats import ModelFormats

@@ -7,18 +7,18 @@ import json
 from time import process_time
 
 from tokenway.fleet.hub import DEFAULT_MODEL, locate
+from tokenway_pipeline.dialects.openai.chat import ChatDialect
+from tokenway_pipeline.dialects.openai.schemas import ChatRequest
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats import ModelFormats
 from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.preparation.openai import prepare_chat
-from tokenway_pipeline.preparation.prepared import ChatForm, Sample
-from tokenway_pipeline.preparation.target import Target
-from tokenway_pipeline.processing.openai import Envelope
-from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
+from tokenway_pipeline.preparation.pools import Target
+from tokenway_pipeline.preparation.prepared import Request
+from tokenway_pipeline.preparation.samples import make_samples
+from tokenway_pipeline.processing.parsing import SampleParser
 from tokenway_pipeline.processing.stop_decoder import StopDecoder
-from tokenway_pipeline.protocols.openai import ChatRequest
 
 LINE = 'if size < limits["most"]: print("fits")  # naïve\n'
 TOOL = {"name": "write", "parameters": {"properties": {"text": {"type": "string"}}}}
@@ -42,17 +42,18 @@ def seconds_for(tokenizer: Tokenizer, name: str, size: int) -> float:
         max_prompt_length=1,
         sampling_defaults={},
     )
-    request = ChatRequest(messages=[], input_ids=[0], tools=[{"function": TOOL}], stream=True)
-    prepared = prepare_chat(request, Target(Pool(model.name), model, None), Audit())
-    sample, form = prepared.jobs[0], prepared.form
-    assert isinstance(sample, Sample) and isinstance(form, ChatForm) and form.parsing
-    envelope = Envelope(form.common, "chat.completion.chunk", 0.0, stream=True)
-    decoder, choice = StopDecoder(sample), ParsedChatChoice(sample, envelope, form.parsing)
+    body = ChatRequest(messages=[], input_ids=[0], tools=[{"function": TOOL}], stream=True)
+    chat, audit = ChatDialect(), Audit()
+    generation = chat.read(body, audit)
+    [sample] = make_samples(generation, Target(Pool(model.name), model, None), audit, embeds=False)
+    assert sample.parsing
+    decoder, parser = StopDecoder(sample), SampleParser(sample, sample.parsing)
+    writer = chat.writer(body, generation, model, Request(chat, b"", {}, 0.0)).sample_writer(sample)
     ids = tokenizer.encode(CALLS[name](LINE * (size // len(LINE))), add_special_tokens=False)
     began, streamed = process_time(), 0
     for token_id in ids:
-        choice.add(decoder.feed([token_id]), [token_id], None)
-        streamed += b'"arguments"' in choice.events()
+        pieces = parser.feed(decoder.feed([token_id]))
+        streamed += b'"arguments"' in writer.add_as_events(pieces, [token_id], None)
     seconds = process_time() - began
     assert streamed > len(ids) / 2, "the arguments did not stream"
     return seconds

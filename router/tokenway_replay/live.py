@@ -8,7 +8,7 @@ from time import perf_counter
 
 import aiohttp
 
-from tokenway_pipeline.selection.explaining import EXPLAIN_HEADER, ROUTE_HEADER
+from tokenway_pipeline.selection.placement import EXPLAIN_HEADER, ROUTE_HEADER
 from tokenway_replay.results import Outcome, Result
 from tokenway_replay.settings import ReplaySettings
 from tokenway_replay.trace import Record, RequestFailedError, play, request_body

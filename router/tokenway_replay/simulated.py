@@ -13,12 +13,13 @@ from tokenway.peers.bus import MessageBus
 from tokenway.peers.publisher import with_publisher
 from tokenway.peers.subscriber import PlacementSubscriber
 from tokenway.server.policies import make_selector
-from tokenway_pipeline.engine_http import RelayBackend
+from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
 from tokenway_pipeline.fleet import Pool, Role, Worker
-from tokenway_pipeline.health import Health
-from tokenway_pipeline.preparation.parsing import split_object
-from tokenway_pipeline.preparation.prepared import Job, Request, Route
-from tokenway_pipeline.preparation.relay import prepare_relay
+from tokenway_pipeline.fleet.health import Health
+from tokenway_pipeline.ports.engine_http import RelayBackend
+from tokenway_pipeline.preparation.bodies import Payload
+from tokenway_pipeline.preparation.prepared import Job, Request
+from tokenway_pipeline.relay.preparing import prepare_relay
 from tokenway_pipeline.selection import Selector
 from tokenway_replay.engine_model import EngineModel
 from tokenway_replay.results import Outcome, Result
@@ -96,18 +97,20 @@ def replay_simulated(trace: Sequence[Record], policy: str, settings: ReplaySetti
 
 def idle_pool(workers: int, cache_tokens: int) -> Pool:
     """Healthy workers that can be selected. Nothing can be sent to them."""
-    pool, unconnected = Pool("replay", relays=True), cast(RelayBackend, None)
+    pool, unconnected = Pool("replay"), cast(RelayBackend, None)
+    members = []
     for number in range(workers):
         worker = Worker(f"worker-{number}", "", Role.REGULAR, unconnected, True, Health(None))
         worker.health.set_probe_verdict(True)
         worker.cache.capacity = cache_tokens
-        pool.workers.append(worker)
+        members.append(worker)
+    pool.set_workers(members)
     return pool
 
 
 def as_job(body: bytes, pool: Pool) -> Job:
-    request = Request(Route.GENERATE, body, {}, 0.0)
-    return prepare_relay(request, body, split_object(body), pool).jobs[0]
+    request = Request(GenerateDialect(), body, {}, 0.0)
+    return prepare_relay(request, Payload(body), pool).jobs[0]
 
 
 async def _replay(trace: Sequence[Record], policy: str, settings: ReplaySettings) -> Result:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from tokenway.api.grpc_listening import address
+from tokenway.api.grpc.listening import address
 from tokenway_worker.api.grpc.servicer import serve_grpc
 from tokenway_worker.api.http.server import serve_http
 from tokenway_worker.api.listening import CallLog, bind_server

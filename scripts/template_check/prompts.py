@@ -4,14 +4,14 @@ import os
 from typing import Any
 
 from template_check.conversations import CONVERSATIONS
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.conversation import Conversation
 from tokenway_pipeline.preparation.messages import prepare_messages
 from tokenway_pipeline.preparation.rendering import prepare_tools, render_chat
 from tokenway_pipeline.preparation.tools import read_offer
-from tokenway_pipeline.protocols.openai import Conversation
 
 
 def compare_prompts(

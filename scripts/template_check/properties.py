@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling, say
 from template_check.histories import ID_STYLES, ORDERS, History, odd_tools, random_orders
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.formats import (
     CallArguments,
@@ -16,9 +16,9 @@ from tokenway_pipeline.model.formats import (
     Reasoning,
 )
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.conversation import Conversation
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.tools import read_offer
-from tokenway_pipeline.protocols.openai import Conversation
 
 _RANDOM_ORDERS = 60
 _ODD_ARGUMENTS = ["", " ", "null", "[1]", '"text"', "{'a': 1}", '{"a": "\\ud83d"}', '{"a": "\n']

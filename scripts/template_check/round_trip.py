@@ -1,7 +1,7 @@
 """Parses a template's own rendering of tool calls, which is how its model writes them."""
 
 from template_check.conversations import NOW, TOOLS, WRITE, Json, calling, say
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.formats import ModelFormats
 from tokenway_pipeline.model.formats.learning.probes import (
@@ -14,9 +14,9 @@ from tokenway_pipeline.model.formats.learning.probes import (
     parse_turn,
 )
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.conversation import Conversation
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.tools import read_offer
-from tokenway_pipeline.protocols.openai import Conversation
 
 # The prefix is how the end of the assistant's own text is found.
 _TOOLS = [

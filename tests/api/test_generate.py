@@ -3,7 +3,7 @@ import pytest
 from tests.support.clusters import control
 from tests.support.replies import without_varying
 from tests.support.tiny_model import EOS_ID
-from tokenway_pipeline.protocols.generate import GenerateResponse
+from tokenway_pipeline.dialects.sglang.schemas import GenerateResponse
 
 
 def ids_of(tokenizer, text):

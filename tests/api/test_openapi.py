@@ -5,7 +5,7 @@ from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 
 from tests.support.clusters import CHAT, HELLO
-from tokenway.api.operations import OPERATIONS
+from tokenway.api.http.openapi import OPERATIONS
 
 KEY = {"headers": {"X-Api-Key": "client"}}
 

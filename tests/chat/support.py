@@ -5,7 +5,7 @@ from dataclasses import replace
 from tests.support.clusters import CHAT, HELLO, control
 from tests.support.replies import add_up_chat
 from tokenway.backends.sglang.settings import grammar_features
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.fleet.features import Feature
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TEMPLATE = """\

@@ -7,9 +7,9 @@ import pytest
 
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.conversation import Conversation
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.tools import read_offer
-from tokenway_pipeline.protocols.openai import Conversation
 
 CALLS = "{% for c in m.tool_calls %}({{ c.function.arguments.values() | join }}){% endfor %}"
 SHOW = "{{ m.role[0] | upper }}:{{ m.content }}" + CALLS + ";"

@@ -8,7 +8,7 @@ from aiohttp import web
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO, parse_events
 from tests.support.replies import add_up_chat
 from tests.support.simulators import simulator, until
-from tokenway.api.listening import listen
+from tokenway.api.http.listening import listen
 
 WARNING = "X-Tokenway-Warning"
 ROUTES = (CHAT, COMPLETIONS, "/v1/responses")

@@ -8,8 +8,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from tests.grpc_door.support import ask, chat, failure, generate
 from tests.support.simulators import Fault
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_pipeline.protocols.generate import GenerateRequest, SamplingParams
-from tokenway_pipeline.protocols.openai import ChatRequest
+from tokenway_pipeline.dialects.openai.schemas import ChatRequest
+from tokenway_pipeline.dialects.sglang.schemas import GenerateRequest, SamplingParams
 
 WRONG = [
     (pb.GenerateRequest(), "text"),

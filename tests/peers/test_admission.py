@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import pytest
 
 from tokenway.server.processes.admission import SharedCounter, new_shared_counts
-from tokenway_pipeline.admission import Admission
-from tokenway_pipeline.errors import OverloadError
-from tokenway_pipeline.settings import AdmissionSettings
+from tokenway_pipeline.base.errors import OverloadError
+from tokenway_pipeline.base.settings import AdmissionSettings
+from tokenway_pipeline.traffic.admission import Admission
 
 NOBODY = Mock()  # observes
 

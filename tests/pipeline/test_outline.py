@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenway_pipeline.processing.relay.pieces import outline
+from tokenway_pipeline.relay.cutting import outline
 
 COUNT = re.compile(rb'"count"\s*:\s*(\d+)')
 

@@ -11,7 +11,7 @@ STUCK = {"input_ids": [5], "rid": "stuck", "sampling_params": control(fault={"ki
 
 async def test_past_the_queue_comes_a_429_and_the_queue_is_served_in_turn(start):
     cluster = await start(max_concurrent_requests=1, queue_size=3)
-    admission = cluster.router.pipeline.admission
+    admission = cluster.router.pipeline.traffic.admission
     stuck = asyncio.create_task(cluster.whole("/generate", STUCK))
     await cluster.worker.until_running()
     queued = []

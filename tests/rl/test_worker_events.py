@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.clusters import COMPLETIONS
 from tests.support.scripted_worker import scripted_worker
-from tokenway_pipeline.processing.relay.events import EventCutter, split_events
+from tokenway_pipeline.relay.events import EventCutter, split_events
 
 TOKEN = '{"choices":[{"index":0,"text":"error"}]}'
 USAGE = '{"choices":[],"usage":{"prompt_tokens":3,"completion_tokens":7}}'

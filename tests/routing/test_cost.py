@@ -35,7 +35,7 @@ class Fleet:
         self.clock = asyncio.get_running_loop()
         self.pool = idle_pool(2, 10**6)
         self.selector = make_selector(RouterConfig(), self.clock)
-        self.traffic = Traffic()
+        self.traffic = Traffic(admission=None, fleet=None)
         self.placed = []
 
     async def place(self, name, tokens):

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from tokenway.api.listening import listen
+from tokenway.api.http.listening import listen
 
 
 class ScriptedWorker:

@@ -1,28 +1,46 @@
 """Stage 3: write the engine request for each leg of a placement."""
 
-from tokenway_pipeline.building.bootstrap import new_bootstrap
-from tokenway_pipeline.building.call import Call, Leg
-from tokenway_pipeline.building.relay import build_relay
-from tokenway_pipeline.engine import EngineRequest, LogprobOptions
-from tokenway_pipeline.fleet import Role
-from tokenway_pipeline.ids import new_id
+import os
+from collections.abc import Mapping
+
+from tokenway_pipeline.base.ids import new_id
+from tokenway_pipeline.base.records import Record, replace
+from tokenway_pipeline.base.settings import TimeLimits
+from tokenway_pipeline.base.trace_context import TraceContext
+from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.ports.engine import Bootstrap, EngineRequest, Finish, LogprobOptions
+from tokenway_pipeline.ports.engine_http import RelayRequest
 from tokenway_pipeline.preparation.prepared import Relay, Sample
-from tokenway_pipeline.records import replace
 from tokenway_pipeline.selection.placement import Placement
-from tokenway_pipeline.settings import TimeLimits
-from tokenway_pipeline.trace_context import TraceContext
 
-__all__ = ["Call", "Leg", "build"]
-
+DEFAULT_BOOTSTRAP_PORT = 8998
 # Tokens in a message of a whole reply. It is still streamed, so that it can be stopped.
 _WHOLE_REPLY_INTERVAL = 128
 # Messages must come well within the time limit, even from a worker this slow.
 _SLOWEST_SECONDS_PER_TOKEN = 4
 
 
+class Leg(Record):
+    worker: Worker
+    request: EngineRequest | RelayRequest
+
+    def after(self, prefill: Finish) -> "Leg":
+        assert isinstance(self.request, EngineRequest)
+        return Leg(self.worker, replace(self.request, handoff=prefill.handoff))
+
+
+class Call(Record):
+    """One attempt at a job. The last leg is the one that generates."""
+
+    placement: Placement
+    legs: tuple[Leg, ...]
+    engine_ids: Mapping[str, str]  # by the id that the client knows
+    in_sequence: bool = False  # whether the second leg needs what the first one ends with
+
+
 def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceContext) -> Call:
     if isinstance(placement.job, Relay):
-        return build_relay(placement.job, placement, trace)
+        return placement.job.build(placement, trace)
     sample, first = placement.job, placement.workers[0]
     request_id = new_id()
     bootstrap = new_bootstrap(first) if first.role is Role.PREFILL else None
@@ -68,3 +86,12 @@ def _stream_interval(sample: Sample, stream: bool, limits: TimeLimits) -> int | 
         return 1
     in_time = limits.between_tokens / _SLOWEST_SECONDS_PER_TOKEN
     return max(1, int(min(_WHOLE_REPLY_INTERVAL, in_time)))
+
+
+def new_bootstrap(prefill: Worker) -> Bootstrap:
+    """The room is from 1 to 2³¹ − 1, and its remainder names the rank, as the engine expects."""
+    ranks = 1 if prefill.dp_rank is None else prefill.profile.dp_size
+    # Not from `random`: trainers seed it, and two routers would then share their rooms.
+    turn = 1 + int.from_bytes(os.urandom(8)) % (2**31 // ranks - 1)
+    port = prefill.profile.bootstrap_port or DEFAULT_BOOTSTRAP_PORT
+    return Bootstrap(prefill.host, port, turn * ranks + (prefill.dp_rank or 0))

@@ -1,10 +1,15 @@
 """Stage 4: run a call's legs, at once or in sequence, and push their output into the job's sink."""
 
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.dispatch.attempt import Attempt
-from tokenway_pipeline.dispatch.legs import start_leg
+from tokenway_pipeline.dispatch.legs import SampleLeg
+from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.processing.sink import Sink
-from tokenway_pipeline.settings import TimeLimits
 from tokenway_pipeline.traffic import Ticket
 
 
@@ -12,7 +17,8 @@ async def dispatch(
     call: Call, into: Sink, ticket: Ticket, limits: TimeLimits, waited: float
 ) -> None:
     """Returns when the job's output is complete. However it ends, no leg is left running."""
-    attempt = Attempt(call, into, limits, waited)
+    attempt, job = Attempt(call, into, limits, waited), call.placement.job
+    start_leg = job.start_leg if isinstance(job, Relay) else SampleLeg
     ticket.listeners.append(attempt.abort)
     try:
         for leg in call.legs[:1] if call.in_sequence else call.legs:
@@ -27,3 +33,20 @@ async def dispatch(
         into.end(call, attempt.heard)
     call.placement.generated(into.new_ids())
     into.finish(aborted=attempt.aborted)
+
+
+async def side_by_side(
+    jobs: Sequence[Job], serve: Callable[[Job], Coroutine[Any, Any, None]]
+) -> None:
+    """The first failure cancels the rest."""
+    if len(jobs) == 1:
+        await serve(jobs[0])
+        return
+    try:
+        async with asyncio.TaskGroup() as group:
+            for job in jobs:
+                group.create_task(serve(job))
+                # Other clients' tokens get through between the samples of a large batch.
+                await asyncio.sleep(0)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,21 +1,60 @@
-"""Decides when a call's legs, taken together, have succeeded or failed."""
+"""One attempt at a job: a state machine that decides when its legs have succeeded or failed.
+
+Theory of operation. An attempt has a leg for each worker of its placement. The legs report what
+they hear from inside the socket's callback, and the attempt settles `outcome` once, which wakes
+the task in `dispatch`. Its state says what it waits for, and so which time limit applies:
+
+WAITING     The leg that generates has sent nothing. The limit is that of the first token.
+GENERATING  Output flows. The limit is that between two tokens.
+ENDING      The output is complete or aborted, but legs are still open. Their last messages may
+            hold rows or logprobs that the reply needs, so they get a short while to send them.
+            When that runs out the attempt succeeds, with what it has.
+SETTLED     `outcome` is set, and every leg that was open is cancelled.
+
+An attempt never goes back, and an event that `_TRANSITIONS` does not list for a state changes
+nothing. A leg's failure fails the attempt, unless the sink already has everything or the attempt
+was aborted. An abort is no state of its own: it leads to ENDING, and marks the reply.
+"""
 
 import asyncio
 import math
+from enum import IntEnum, auto
 from time import perf_counter
 from typing import Protocol
 
+from tokenway_pipeline.base.errors import EngineTimeoutError, StallError, TokenwayError, WorkerError
+from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.building import Call
-from tokenway_pipeline.engine import EngineCall
-from tokenway_pipeline.engine_http import RelayBackend
-from tokenway_pipeline.errors import EngineTimeoutError, StallError, TokenwayError, WorkerError
 from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.ports.engine import EngineCall
 from tokenway_pipeline.processing.sink import Sink
-from tokenway_pipeline.settings import TimeLimits
 
 # How long the workers get for their last messages, once the output is complete or aborted.
 _SECONDS_FOR_OWED_OUTPUTS = 10.0
 _SECONDS_FOR_FAREWELLS = 1.0
+
+
+class State(IntEnum):
+    WAITING = auto()
+    GENERATING = auto()
+    ENDING = auto()
+    SETTLED = auto()
+
+
+class Event(IntEnum):
+    FIRST_OUTPUT = auto()  # from the leg that generates
+    OUTPUT_OVER = auto()  # a stop, an abort, or the end of the leg that generates
+    OUTCOME_KNOWN = auto()  # the last leg ended, one failed, or a time limit ran out
+
+
+_TRANSITIONS = {
+    (State.WAITING, Event.FIRST_OUTPUT): State.GENERATING,
+    (State.WAITING, Event.OUTPUT_OVER): State.ENDING,
+    (State.WAITING, Event.OUTCOME_KNOWN): State.SETTLED,
+    (State.GENERATING, Event.OUTPUT_OVER): State.ENDING,
+    (State.GENERATING, Event.OUTCOME_KNOWN): State.SETTLED,
+    (State.ENDING, Event.OUTCOME_KNOWN): State.SETTLED,
+}
 
 
 class OpenLeg(Protocol):
@@ -26,21 +65,23 @@ class OpenLeg(Protocol):
 
     def blame(self, error: WorkerError, *, is_certain: bool = True) -> None: ...
 
+    def abort_part(self, engine_id: str) -> None:
+        """Abort one prompt of a batch, and leave the others running."""
+
 
 class Attempt:
     __slots__ = (
         "_began",
         "_call",
-        "_ending_at",
         "_limits",
         "_timer",
         "aborted",
-        "has_output",
         "heard",
+        "next_leg",
         "open",
         "outcome",
         "sink",
-        "waiting",
+        "state",
     )
 
     def __init__(self, call: Call, sink: Sink, limits: TimeLimits, waited: float) -> None:
@@ -48,13 +89,12 @@ class Attempt:
         self.sink = sink
         self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.open: list[OpenLeg] = []
-        self.waiting = call.legs[1] if call.in_sequence else None  # until prefill has finished
+        self.next_leg = call.legs[1] if call.in_sequence else None  # until prefill has finished
         self.aborted = False
-        self.has_output = False
+        self.state = State.WAITING
         self.heard = self._began = perf_counter() - waited
         self._call = call
         self._limits = limits
-        self._ending_at: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         patience = min(limits.first_token - waited, limits.between_tokens)
         self._check_clock_in(min(patience, self._request_time()))
@@ -66,8 +106,7 @@ class Attempt:
             return
         if part_id is not None and len(engine_ids) > 1:
             for leg in self.open:
-                if isinstance(leg.worker.backend, RelayBackend):
-                    leg.worker.backend.abort_one(engine_ids[part_id])
+                leg.abort_part(engine_ids[part_id])
             return
         self.aborted = True
         self.sink.stop_holding_back()
@@ -76,16 +115,19 @@ class Attempt:
         self._await_last_messages()
 
     def go_on_with(self, leg: OpenLeg) -> None:
-        self.waiting = None
+        self.next_leg = None
         self.open.append(leg)
         self.sink.read_from(leg.call)
 
     def first_output(self, *, is_first_token: bool) -> None:
         self._call.placement.first_output(is_first_token=is_first_token and not self.aborted)
 
+    def generating(self) -> None:
+        self._move(Event.FIRST_OUTPUT)
+
     def stopped(self, leg: OpenLeg, *, engine_stops_too: bool) -> None:
         """The sink has found the output's end before the engine reported one."""
-        if self._ending_at is None and engine_stops_too:
+        if self.state is not State.ENDING and engine_stops_too:
             self._await_last_messages()
         elif not self.sink.waits_for(leg.role):
             leg.call.cancel()
@@ -113,7 +155,7 @@ class Attempt:
             return
         if not isinstance(error, EngineTimeoutError):
             leg.blame(error)
-        elif not self.has_output:
+        elif self.state is State.WAITING:
             error.waited = perf_counter() - self._began
         self._settle(None if self.sink.has_everything() else error)
 
@@ -128,13 +170,19 @@ class Attempt:
             leg.call.cancel()
             self._drop(leg)
 
+    def _move(self, event: Event) -> bool:
+        """Whether the event changed the state."""
+        before, self.state = self.state, _TRANSITIONS.get((self.state, event), self.state)
+        return self.state is not before
+
     def _drop(self, leg: OpenLeg) -> None:
         self.open.remove(leg)
         # The call refers back to its leg, and a cycle would keep the reply until a collection.
         del leg.call
 
     def _settle(self, error: Exception | None = None) -> None:
-        if not self.outcome.done():
+        # The outcome is cancelled with the task, when the client hangs up.
+        if self._move(Event.OUTCOME_KNOWN) and not self.outcome.cancelled():
             if error is None:
                 self.outcome.set_result(None)
             else:
@@ -142,10 +190,9 @@ class Attempt:
         self.close()
 
     def _await_last_messages(self) -> None:
-        if self._ending_at is None and self.open:
+        if self.open and self._move(Event.OUTPUT_OVER):
             owed = any(self.sink.waits_for(leg.role) for leg in self.open)
             seconds = _SECONDS_FOR_OWED_OUTPUTS if owed else _SECONDS_FOR_FAREWELLS
-            self._ending_at = perf_counter() + seconds
             self._check_clock_in(seconds)
 
     def _request_time(self) -> float:
@@ -160,7 +207,8 @@ class Attempt:
     def _check_clock(self) -> None:
         """One lazy timer serves every limit, so that a token only has to note the time."""
         now, limits = perf_counter(), self._limits
-        if self._ending_at is not None:
+        has_output = self.state is State.GENERATING
+        if self.state is State.ENDING:
             # A large whole reply can still be on its way.
             if self.sink.is_opaque and now - self.heard < _SECONDS_FOR_FAREWELLS:
                 return self._check_clock_in(_SECONDS_FOR_FAREWELLS)
@@ -168,14 +216,14 @@ class Attempt:
         if self._request_time() <= 0:
             message = f"the request took longer than {limits.request:g} s (--request-timeout-secs)"
             return self._settle(TokenwayError(504, message, code="timeout"))
-        if self.sink.held_back or (self.sink.is_opaque and not self.has_output):
+        if self.sink.held_back or (self.sink.is_opaque and not has_output):
             self.heard = now
-        patience = limits.between_tokens if self.has_output else limits.first_token
+        patience = limits.between_tokens if has_output else limits.first_token
         if (left := self.heard + patience - now) > 0:
             return self._check_clock_in(min(left, limits.between_tokens, self._request_time()))
         error = StallError(patience)
         # Before the first token, either leg of a pair can be the one that keeps the other waiting.
-        suspects = self.open[-1:] if self.has_output else self.open
+        suspects = self.open[-1:] if has_output else self.open
         for leg in suspects:
             leg.blame(error, is_certain=len(suspects) == 1)
         return self._settle(error)

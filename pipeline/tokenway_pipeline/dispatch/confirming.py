@@ -5,31 +5,30 @@ A process that died can have left its port to another model, and the next probe 
 
 import asyncio
 
-from tokenway_pipeline.dispatch.retrying import Attempts
-from tokenway_pipeline.errors import StallError, WorkerError
+from tokenway_pipeline.base.errors import StallError, WorkerError
 from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.selection.filters import fits
 from tokenway_pipeline.selection.placement import Placement
 
 
-def needs_confirming(placement: Placement, attempts: Attempts) -> bool:
+def needs_confirming(placement: Placement, failed_at: float) -> bool:
     """Whether the job, or one of these workers, has failed since that worker was described."""
     for worker in placement.workers:
         health = worker.health
-        if health.described < health.doubted or health.described < attempts.failed_at:
+        if health.described < health.doubted or health.described < failed_at:
             return True
     return False
 
 
 async def is_confirmed(
-    placement: Placement, attempts: Attempts, fleet: LiveFleet, patience: float
+    placement: Placement, failed_at: float, fleet: LiveFleet, patience: float
 ) -> bool:
     """Whether its workers still suit the job. One that cannot say has failed this attempt."""
     for worker in placement.workers:
         health = worker.health
         try:
             async with asyncio.timeout(patience):
-                await fleet.confirm(worker, max(health.doubted, attempts.failed_at))
+                await fleet.confirm(worker, max(health.doubted, failed_at))
         except (WorkerError, TimeoutError) as cause:
             # A new error, since the jobs that wait for one answer share the cause.
             error = (

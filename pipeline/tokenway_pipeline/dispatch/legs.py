@@ -1,17 +1,14 @@
 """Listens to one engine request, and tells the sink and the attempt what it hears."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from typing import cast
 
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.building import Leg
 from tokenway_pipeline.dispatch.attempt import Attempt
-from tokenway_pipeline.engine import Backend, EngineCall, EngineRequest, Finish, Logprobs
-from tokenway_pipeline.engine_http import RelayBackend, RelayRequest
-from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import Role, Worker
-from tokenway_pipeline.processing.relay.opening import OpeningError
-from tokenway_pipeline.processing.relay.sink import RelaySink
+from tokenway_pipeline.ports.engine import Backend, EngineCall, EngineRequest, Finish, Logprobs
 from tokenway_pipeline.processing.sample_sink import SampleSink
 
 
@@ -52,6 +49,9 @@ class RunningLeg:
         else:  # It answered, so it is well.
             self._pass_trial()
 
+    def abort_part(self, engine_id: str) -> None:
+        self.call.abort()
+
     def _give_up(self, error: WorkerError) -> None:
         """The call is still running, and what it sends is of no use."""
         if self in self._attempt.open:
@@ -72,10 +72,11 @@ class RunningLeg:
             self._health.passed_trial()
 
 
-class _SampleLeg(RunningLeg):
+class SampleLeg(RunningLeg):
     __slots__ = ("_generates", "_request", "_sink")
 
-    def __init__(self, worker: Worker, request: EngineRequest, attempt: Attempt) -> None:
+    def __init__(self, leg: Leg, attempt: Attempt) -> None:
+        worker, request = leg.worker, cast(EngineRequest, leg.request)
         super().__init__(worker, attempt)
         self._request = request
         self._generates = worker.role is not Role.PREFILL
@@ -99,7 +100,8 @@ class _SampleLeg(RunningLeg):
         began = attempt.heard = self._health.heard = perf_counter()
         if self._is_silent:
             self._note_output(ids)
-            attempt.has_output = attempt.has_output or self._generates
+            if self._generates:
+                attempt.generating()
         # Decode's output starts with the same token as prefill's.
         if not (self._generates and attempt.open):
             return
@@ -121,8 +123,8 @@ class _SampleLeg(RunningLeg):
             self._note_output()
             self._sink.leg_finished(self.role, finish)
             aborted = finish.reason == "abort" and not self.told_to_stop
-            if attempt.waiting and not (aborted or attempt.aborted):
-                attempt.go_on_with(start_leg(attempt.waiting.after(finish), attempt))
+            if attempt.next_leg and not (aborted or attempt.aborted):
+                attempt.go_on_with(SampleLeg(attempt.next_leg.after(finish), attempt))
             attempt.finished(self, aborted=aborted)
 
     def _engine_stops_at(self, stop: Finish) -> bool:
@@ -134,45 +136,3 @@ class _SampleLeg(RunningLeg):
             stop.matched in self.worker.profile.eos_ids
             or stop.matched in request.sampling.stop_token_ids
         )
-
-
-class _RelayLeg(RunningLeg):
-    __slots__ = ("_sink",)
-
-    def __init__(self, worker: Worker, request: RelayRequest, attempt: Attempt) -> None:
-        super().__init__(worker, attempt)
-        self._sink = cast(RelaySink, attempt.sink)
-        self.call = cast(RelayBackend, worker.backend).relay(request, self)
-
-    def on_head(self, status: int, headers: Mapping[str, str], is_stream: bool) -> None:
-        self._is_stream = is_stream and status == 200
-        self._sink.head(self.role, status, headers, is_stream)
-
-    def on_data(self, data: bytes) -> None:
-        began = perf_counter()
-        try:
-            self._sink.data(self.role, data)
-        except OpeningError as error:
-            self._give_up(error)
-            return
-        except Exception as error:
-            self._attempt.crashed(error)
-        if self.role is not Role.PREFILL:
-            self._attempt.has_output = True
-        self._sink.seconds += self._note_output() - began
-
-    def on_end(self) -> None:
-        try:
-            aborted = self._sink.leg_finished(self.role)
-        except WorkerError as error:
-            self.on_error(error)
-        except Exception as error:
-            self._attempt.crashed(error)
-        else:
-            self._attempt.finished(self, aborted=aborted)
-
-
-def start_leg(leg: Leg, attempt: Attempt) -> RunningLeg:
-    if isinstance(leg.request, EngineRequest):
-        return _SampleLeg(leg.worker, leg.request, attempt)
-    return _RelayLeg(leg.worker, leg.request, attempt)

@@ -1,18 +1,28 @@
-"""Decides whether a job whose worker failed goes on, starts again, or ends with the error."""
+"""The loop around a job's attempts: after a failure it goes on, starts again, or ends."""
 
 import asyncio
 import logging
 import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Self
 
-from tokenway_pipeline.errors import EngineTimeoutError, StallError, WorkerError
-from tokenway_pipeline.fleet import Worker, can_serve
+from tokenway_pipeline.base.errors import EngineTimeoutError, StallError, WorkerError
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.base.settings import RetrySettings, TimeLimits
+from tokenway_pipeline.base.trace_context import TraceContext
+from tokenway_pipeline.dispatch.confirming import is_confirmed, needs_confirming
+from tokenway_pipeline.fleet import LiveFleet, Worker, can_serve
+from tokenway_pipeline.ports.observer import Stopwatch
 from tokenway_pipeline.preparation.prepared import Job, Relay
+from tokenway_pipeline.processing import process
+from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.sink import Sink
-from tokenway_pipeline.records import replace
+from tokenway_pipeline.selection import Selector
 from tokenway_pipeline.selection.filters import fits
-from tokenway_pipeline.settings import RetrySettings
+from tokenway_pipeline.selection.placement import Placement
+from tokenway_pipeline.traffic import AbortedError, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -27,41 +37,52 @@ class Retries:
     """The fleet-wide budget. It binds only when no worker is left that is doing well, so it
     keeps a struggling fleet from being flooded, and never strands a dead worker's streams."""
 
-    def __init__(self, settings: RetrySettings) -> None:
+    def __init__(self, settings: RetrySettings, fleet: LiveFleet, limits: TimeLimits) -> None:
         self.settings = settings
+        self.fleet = fleet
+        self.limits = limits
         self.active = 0
         self.charged = 0
 
-    def begin(self, job: Job) -> "Attempts":
-        return Attempts(job, self)
+    def begin(self, job: Job, reply: Reply, ticket: Ticket) -> "RetryLoop":
+        return RetryLoop(job, reply, ticket, self)
 
     def has_room(self) -> bool:
         return self.charged < max(_BUDGET_FLOOR, _BUDGET_SHARE * self.active)
 
 
-class Attempts:
-    """One job's tries. `job` is what the next one has to do."""
+class RetryLoop:
+    """One job's attempts, with the waits before each and the laps of their stages."""
 
     __slots__ = (
         "_began",
         "_charged",
         "_count",
+        "_failed",
+        "_failed_at",
+        "_is_over",
+        "_job",
         "_original",
+        "_reply",
         "_retries",
-        "failed",
-        "failed_at",
-        "job",
+        "_ticket",
+        "_watch",
+        "resumed_sink",
         "waited",
     )
+    _watch: Stopwatch
 
-    def __init__(self, job: Job, retries: Retries) -> None:
-        self.job = self._original = job
-        self.failed: dict[Worker, int] = {}
-        self.failed_at = 0.0
-        self.waited = 0.0  # for a first token, in tries that the engine gave up on
+    def __init__(self, job: Job, reply: Reply, ticket: Ticket, retries: Retries) -> None:
+        self.resumed_sink: Sink | None = None  # holds the output that the next attempt continues
+        self.waited = 0.0  # for a first token, in attempts that the engine gave up on
+        self._job = self._original = job  # what the next attempt has to do, and the whole
+        self._reply = reply
+        self._ticket = ticket
         self._retries = retries
+        self._failed: dict[Worker, int] = {}
+        self._failed_at = 0.0
         self._count = 0
-        self._charged = False
+        self._charged = self._is_over = False
         self._began = perf_counter()
 
     def __enter__(self) -> Self:
@@ -72,19 +93,74 @@ class Attempts:
         self._retries.active -= 1
         self._retries.charged -= self._charged
 
-    async def back_off(self) -> None:
-        if self._count:
-            settings = self._retries.settings
-            pause = settings.initial_backoff * settings.multiplier ** min(self._count - 1, 64)
-            jitter = 1 + random.uniform(-settings.jitter, settings.jitter)
-            await asyncio.sleep(min(pause, settings.max_backoff) * jitter)
-            self._began = perf_counter()
+    @property
+    def trace(self) -> TraceContext:
+        return self._watch.trace or self._reply.trace
 
-    def recover(self, error: WorkerError, sink: Sink) -> Sink | None:
-        """The sink to go on with, or None to start afresh. Raises the error if neither is right."""
-        for worker in self.job.pool.workers:
+    async def select(self, selector: Selector) -> Placement | None:
+        """Where the next attempt runs. None once the job is complete, or aborted."""
+        if self._is_over:
+            return None
+        ticket, job_id = self._ticket, self._job.id
+        try:
+            while not ticket.is_aborted(job_id):
+                if placement := await ticket.unless_aborted(self._place(selector), job_id):
+                    return placement
+        except AbortedError:
+            pass
+        (self.resumed_sink or process(self._job, self._reply)).finish(aborted=True)
+        return None
+
+    @contextmanager
+    def recovering(self, sink: Sink) -> Iterator[None]:
+        """Around a dispatch. A worker's error gets out only if no other attempt may follow."""
+        self._watch.lap("building")
+        try:
+            yield
+        except WorkerError as error:
+            self._recover(error, sink)
+        else:
+            self._watch.lap_dispatch(sink.seconds)
+            self._is_over = True
+
+    async def _place(self, selector: Selector) -> Placement | None:
+        """None where selection must begin again."""
+        traffic, retries = self._ticket.traffic, self._retries
+        self._watch = self._reply.observer.begin_attempt()
+        if self._count:
+            await self._back_off()
+        await traffic.until_resumed()
+        placement = await selector.select(self._job, self._failed, traffic.until_resumed)
+        self._reply.placed(placement)
+        self._watch.lap_selection(placement)
+        if not needs_confirming(placement, self._failed_at):
+            return placement
+        with ExitStack() as unless_used:
+            unless_used.enter_context(placement)
+            patience = retries.limits.first_token
+            try:
+                suits = await is_confirmed(placement, self._failed_at, retries.fleet, patience)
+            except WorkerError as error:
+                self._recover(error, self.resumed_sink or process(placement.job, self._reply))
+                return None
+            if not suits or traffic.paused:
+                return None
+            unless_used.pop_all()
+        return placement
+
+    async def _back_off(self) -> None:
+        settings = self._retries.settings
+        pause = settings.initial_backoff * settings.multiplier ** min(self._count - 1, 64)
+        jitter = 1 + random.uniform(-settings.jitter, settings.jitter)
+        await asyncio.sleep(min(pause, settings.max_backoff) * jitter)
+        self._began = perf_counter()
+
+    def _recover(self, error: WorkerError, sink: Sink) -> None:
+        """Settles on going on or on starting afresh. Raises the error if neither is right."""
+        self._watch.lap_dispatch(sink.seconds, error)
+        for worker in self._job.pool.workers:
             if worker.url in error.worker_urls:  # With all its ranks.
-                self.failed[worker] = self.failed.get(worker, 0) + 1
+                self._failed[worker] = self._failed.get(worker, 0) + 1
         rest = sink.remainder()
         if rest is not None and perf_counter() - self._began > _INNOCENT_AFTER_SECONDS:
             self._count = 0
@@ -93,21 +169,20 @@ class Attempts:
             # Our own limits bound a wait that the engine cut short, unless output was lost with it.
             self._count += rest is None and bool(sink.new_ids())
         else:
-            self.failed_at, self.waited = perf_counter(), 0.0
+            self._failed_at, self.waited = perf_counter(), 0.0
             self._count += 1
         if not error.is_transient or self._count >= self._retries.settings.max_attempts:
             raise error
         if rest is not None and (sink.has_shown or self._has_sound_worker(rest)):
-            self.job, kept = rest, sink
+            self._job, self.resumed_sink = rest, sink
         # A stalled job has waited out a time limit, so it floods nobody.
         elif not sink.has_shown and (isinstance(error, _TIME_LIMITS) or self._within_budget()):
-            self.job, kept = _for_another_try(self._original), None
+            self._job, self.resumed_sink = _for_another_try(self._original), None
         else:
             raise error
-        sink.reply.observer.retried(resumed=kept is not None)
+        self._reply.observer.retried(resumed=self.resumed_sink is not None)
         message = "request %r moves on, after status %d"
-        logger.info(message, self.job.id, error.status, extra=sink.reply.log_fields())
-        return kept
+        logger.info(message, self._job.id, error.status, extra=self._reply.log_fields())
 
     def _within_budget(self) -> bool:
         if self._charged or self._has_sound_worker(self._original):
@@ -120,7 +195,7 @@ class Attempts:
         return can_serve(
             worker
             for worker in job.pool.workers
-            if worker.healthy and not worker.health.failures and worker not in self.failed
+            if worker.healthy and not worker.health.failures and worker not in self._failed
             if fits(job, worker)
         )
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenway_pipeline.limits import MAX_INT32
+from tokenway_pipeline.base.limits import MAX_INT32
 
 PackedIds: TypeAlias = "array[int]"
 # For fewer ids, NumPy's calls cost more than they save.

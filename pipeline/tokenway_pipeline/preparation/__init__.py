@@ -1,112 +1,115 @@
-"""Stage 1: check the request, and make its tokens or keep its body for an HTTP worker."""
+"""Stage 1: check the request, and make its samples or keep its body for an HTTP worker."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from typing import Any
 
-from msgspec import Raw
-
-from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.fleet import Catalog, Pool
+from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.ids import new_id
+from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.fleet import Catalog, LiveFleet, Pool, can_serve
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.tokenizer import Tokenizer
-from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.preparation.dialects import respell
-from tokenway_pipeline.preparation.embeddings import prepare_embeddings
-from tokenway_pipeline.preparation.fields import Fields
-from tokenway_pipeline.preparation.generate import prepare_generate
-from tokenway_pipeline.preparation.loras import UnknownLoraError, read_loras
-from tokenway_pipeline.preparation.mixed import either_way
-from tokenway_pipeline.preparation.openai import prepare_chat, prepare_completion
-from tokenway_pipeline.preparation.parsing import as_utf8, parse_object, split_object, validate
-from tokenway_pipeline.preparation.pools import find_pool, warn_of_stand_in
-from tokenway_pipeline.preparation.prepared import (
-    ROUTING_KEY_HEADER,
-    Prepared,
-    Request,
-    Route,
-    Sample,
+from tokenway_pipeline.ports.observer import Stopwatch
+from tokenway_pipeline.preparation.audit import Audit, refuse_unmet_needs
+from tokenway_pipeline.preparation.bodies import Payload, validate
+from tokenway_pipeline.preparation.generation import Task
+from tokenway_pipeline.preparation.pools import (
+    Target,
+    UnknownLoraError,
+    find_pool,
+    read_loras,
+    warn_of_stand_in,
 )
-from tokenway_pipeline.preparation.refusals import refuse_unmet_needs, refuse_wrong_task
-from tokenway_pipeline.preparation.relay import prepare_relay
-from tokenway_pipeline.preparation.target import Target
-from tokenway_pipeline.protocols.common import ModelFields
-from tokenway_pipeline.protocols.embeddings import EmbeddingRequest
-from tokenway_pipeline.protocols.generate import GenerateRequest
-from tokenway_pipeline.protocols.openai import ChatRequest, CompletionRequest
-from tokenway_pipeline.records import replace
-
-_ROUTES: Mapping[Route, tuple[type[ModelFields], Callable[[Any, Target, Audit], Prepared]]] = {
-    Route.GENERATE: (GenerateRequest, prepare_generate),
-    Route.CHAT: (ChatRequest, prepare_chat),
-    Route.COMPLETIONS: (CompletionRequest, prepare_completion),
-    Route.EMBEDDINGS: (EmbeddingRequest, prepare_embeddings),
-}
-_QUICK_RELAY_BYTES = 1 << 20
+from tokenway_pipeline.preparation.prepared import Prepared, Request
+from tokenway_pipeline.preparation.samples import make_samples
+from tokenway_pipeline.traffic import Ticket
 
 
-async def prepare(request: Request, catalog: Catalog) -> Prepared:
+async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepared:
+    watch, catalog = Stopwatch(ticket.observer), fleet.catalog
     tokenizes = any(pool.model for pool in catalog.pools.values())
-    if len(request.body) <= (Tokenizer.QUICK_CHARS if tokenizes else _QUICK_RELAY_BYTES):
-        return _prepare(request, catalog)
-    # A long prompt would hold up every other client's tokens.
-    return await asyncio.to_thread(_prepare, request, catalog)
+    quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
+    if len(request.body) <= quick_bytes:
+        prepared = _prepare(request, catalog)
+    else:  # A long prompt would hold up every other client's tokens.
+        prepared = await asyncio.to_thread(_prepare, request, catalog)
+    watch.lap("preparation")
+    ticket.name(prepared.id, [part for job in prepared.jobs for part in job.part_ids])
+    return prepared
 
 
 def _prepare(request: Request, catalog: Catalog) -> Prepared:
-    body, pools = as_utf8(request.body), catalog.pools
-    only = next(iter(pools.values())) if len(pools) == 1 else None
-    if only and only.model and not only.relays and request.route in _ROUTES:
-        document = parse_object(body)
-        pool = find_pool(catalog, name := document.get("model"))
-        prepared = _prepare_samples(request, document, pool, only.model)
+    payload, task = request.dialect.decode(request.body), request.dialect.task
+    may_relay = any(pool.relay_workers for pool in catalog.pools.values())
+    if not may_relay and task is not Task.RELAY_ONLY:
+        payload.parsed()  # It will be needed whole, so it is not split first.
+    pool = find_pool(catalog, name := payload.get("model"))
+    if pool.model is None or task is Task.RELAY_ONLY:
+        prepared = _as_relay(request, payload, pool)
+    elif task is Task.ANSWER:
+        prepared = _answered(request, payload, pool, pool.model)
+    elif pool.relay_workers:
+        prepared = _either_way(request, payload, pool, pool.model)
     else:
-        raw = split_object(body)
-        pool = find_pool(catalog, name := Fields(raw)["model"])
-        prepared = _prepare_either_kind(request, body, raw, pool)
+        prepared = _as_samples(request, payload, pool, pool.model)
     if not name or name == pool.name:
         return prepared
-    job = prepared.jobs[0]
-    lora = job.lora if isinstance(job, Sample) else next(iter(job.loras), None)
+    lora = next((lora for job in prepared.jobs[:1] for lora in job.loras), None)
     warning = warn_of_stand_in(catalog, name, pool, lora)
     return replace(prepared, warnings=[warning, *prepared.warnings]) if warning else prepared
 
 
-def _prepare_either_kind(
-    request: Request, body: bytes, raw: Mapping[str, Raw], pool: Pool
-) -> Prepared:
-    def as_relay() -> Prepared:
-        if request.route.generates or (request.route is Route.EMBEDDINGS and pool.has_embedder()):
-            refuse_wrong_task(request.route, pool, relays=True)
-        prepared = prepare_relay(request, *respell(body, raw, request.route), pool)
-        refuse_unmet_needs(prepared.jobs[0].needs, pool, relays=True)
-        return prepared
-
-    if pool.model is None or request.route not in _ROUTES:
-        return as_relay()
-    try:
-        prepared = _prepare_samples(request, parse_object(body), pool, pool.model)
-    except FieldError as error:
-        if pool.relays and (
-            error.code == "unsupported_parameter" or isinstance(error, UnknownLoraError)
-        ):
-            return as_relay()
-        raise
-    return either_way(prepared, as_relay, pool) if pool.relays else prepared
-
-
-def _prepare_samples(
-    request: Request, document: dict[str, Any], pool: Pool, model: Model
-) -> Prepared:
-    refuse_wrong_task(request.route, pool, relays=False)
-    schema, prepare_route = _ROUTES[request.route]
-    fields = validate(schema, document)
-    audit = Audit()
-    audit.review_extras(fields)
+def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) -> Prepared:
+    dialect, workers, audit = request.dialect, pool.token_workers, Audit()
+    dialect.refuse_wrong_task(pool, workers)
+    body = validate(dialect.schemas[0], payload.parsed())
+    audit.review_extras(body)
     # Before the prompt is read, since one of these fields may stand in for it.
-    refuse_unmet_needs(audit.needs, pool, relays=False)
-    loras = read_loras(fields.model, fields.lora_path, pool, relays=False)
-    target = Target(pool, model, request.headers.get(ROUTING_KEY_HEADER) or None, loras)
-    prepared = prepare_route(fields, target, audit)
-    refuse_unmet_needs(audit.needs, pool, relays=False)
+    refuse_unmet_needs(audit.needs, workers)
+    loras = read_loras(payload.get("model"), payload.get("lora_path"), pool, workers)
+    generation = dialect.read(body, audit)
+    target = Target(pool, model, request.routing_key, loras)
+    samples = make_samples(generation, target, audit, embeds=dialect.task is Task.EMBED)
+    writer = dialect.writer(body, generation, model, request)
+    refuse_unmet_needs(audit.needs, workers)
+    return Prepared(generation.id, samples, generation.stream, writer, audit.warning_texts())
+
+
+def _as_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
+    prepared = request.dialect.as_relay(request, payload, pool)
+    refuse_unmet_needs(prepared.jobs[0].needs, pool.relay_workers)
     return prepared
+
+
+def _answered(request: Request, payload: Payload, pool: Pool, model: Model) -> Prepared:
+    audit = Audit()
+    answer = request.dialect.answer(payload.parsed(), model, audit)
+    if not audit.needs:
+        return Prepared(new_id(), (), False, None, audit.warning_texts(), encode(answer))
+    if pool.relay_workers:
+        return _as_relay(request, payload, pool)
+    field, feature = next(iter(audit.needs.items()))
+    raise FieldError(field, f"takes {feature.value}", code="unsupported_parameter")
+
+
+def _either_way(request: Request, payload: Payload, pool: Pool, model: Model) -> Prepared:
+    """For a pool with both kinds of worker: the kind that honours every field, or else both."""
+    try:
+        prepared = _as_samples(request, payload, pool, model)
+    except FieldError as error:
+        if error.code == "unsupported_parameter" or isinstance(error, UnknownLoraError):
+            return _as_relay(request, payload, pool)
+        raise
+    try:
+        relayed = _as_relay(request, payload, pool)
+    except FieldError:
+        return prepared
+    sample, relay = prepared.jobs[0], relayed.jobs[0]
+    if can_serve(pool.relay_workers, relay.needs.values(), healthy=True) and (
+        prepared.warnings or not can_serve(pool.token_workers, sample.needs.values(), healthy=True)
+    ):
+        return relayed
+    if relayed.warnings or len(prepared.jobs) > 1:
+        return prepared
+    twin = replace(relay, id=prepared.id, id_is_unused=False)
+    return replace(prepared, jobs=[replace(sample, relay=twin)])

@@ -1,11 +1,13 @@
 """Accounts for every field: it is honoured, needs a certain worker, or earns a warning."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.features import Feature
-from tokenway_pipeline.protocols.common import Body
+from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.fleet import Worker, can_serve
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.preparation.schemas import Body
 
 
 @dataclass(slots=True)
@@ -49,3 +51,18 @@ def is_default(value: Any, default: Any) -> bool:
         return True
     # A batch can repeat the default for each of its prompts.
     return isinstance(value, list) and all(item is None or item == default for item in value)
+
+
+def refuse_unmet_needs(needs: Mapping[str, Feature], workers: Sequence[Worker]) -> None:
+    for name, feature in needs.items():
+        if not any(feature in worker.profile.features for worker in workers):
+            cause = f"no worker of this fleet can honour it; that takes {feature.value}"
+            raise FieldError(name, cause, code="unsupported_parameter")
+    # Half a pair is a 503 for selection to report, and no fault of these fields.
+    if needs and can_serve(workers) and not can_serve(workers, needs.values()):
+        raise no_one_can_honour(needs)
+
+
+def no_one_can_honour(needs: Mapping[str, Feature]) -> FieldError:
+    cause = "no one worker, or pair of workers, can honour this"
+    return FieldError(", ".join(needs), cause, code="unsupported_parameter")

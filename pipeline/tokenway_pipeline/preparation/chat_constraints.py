@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from tokenway_pipeline.engine import Constraint
-from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.fleet import can_serve
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model.formats import (
     ConstraintError,
     GrammarEngine,
@@ -14,9 +14,10 @@ from tokenway_pipeline.model.formats import (
 )
 from tokenway_pipeline.model.formats.opening import Phase, read_opening
 from tokenway_pipeline.model.tokenizer import Tokenizer
+from tokenway_pipeline.ports.engine import Constraint
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.pools import Target
 from tokenway_pipeline.preparation.sampling import only_constraint_field
-from tokenway_pipeline.preparation.target import Target
 from tokenway_pipeline.preparation.tools import Offer
 
 _LIBRARIES = {"xgrammar": Feature.XGRAMMAR, "llguidance": Feature.LLGUIDANCE}
@@ -95,7 +96,7 @@ def _grammar_engine(target: Target) -> GrammarEngine:
     """Where workers differ, the request's needs then keep it to those of the kind chosen here."""
 
     def serves(*features: Feature, healthy: bool = True) -> bool:
-        return target.pool.can_serve(features, relays=False, healthy=healthy)
+        return can_serve(target.pool.token_workers, features, healthy=healthy)
 
     if not serves(Feature.XGRAMMAR) and serves(Feature.LLGUIDANCE, healthy=False):
         defers = serves(Feature.LLGUIDANCE, Feature.DEFERRED_GRAMMAR)

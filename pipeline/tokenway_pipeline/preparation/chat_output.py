@@ -4,10 +4,10 @@ from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats import ModelFormats, ReplyConstraint
 from tokenway_pipeline.model.formats.opening import holds_turn_start
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.generation import ChatPrompt
 from tokenway_pipeline.preparation.prepared import Parsing
 from tokenway_pipeline.preparation.prompts import Prompt
 from tokenway_pipeline.preparation.tools import Offer
-from tokenway_pipeline.protocols.openai import ChatRequest
 
 # These hold the assistant's header, unless the prompt goes on into the reply.
 _TAIL_TOKENS = 32
@@ -24,7 +24,7 @@ def read_prompt_tail(prompt: Prompt, model: Model) -> str:
 
 
 def plan_parsing(
-    request: ChatRequest,
+    chat: ChatPrompt,
     offer: Offer,
     prompt_tail: str,
     constraint: ReplyConstraint | None,
@@ -38,7 +38,7 @@ def plan_parsing(
         audit.warn("tools", "; ".join(filter(None, [audit.warnings.get("tools"), cause])))
     finds_calls = bool(offer.tools) and calls is not None
     has_channels = model.formats.has_channels
-    if not request.separate_reasoning:
+    if not chat.separate_reasoning:
         if finds_calls and (has_channels or (reasoning and offer.required)):
             audit.warn(
                 "separate_reasoning", "ignored, since the calls are found after the reasoning"
@@ -53,8 +53,9 @@ def plan_parsing(
         tools=offer.tools if finds_calls else (),
         prompt_tail=prompt_tail,
         constraint=constraint,
-        earlier_calls=sum(len(message.get("tool_calls") or ()) for message in request.messages),
-        always_has_content=request.return_meta_info or request.input_ids is not None,
+        earlier_calls=sum(
+            len(message.get("tool_calls") or ()) for message in chat.conversation.messages
+        ),
     )
 
 

@@ -1,11 +1,13 @@
-"""Reads what a trainer asks for beyond tokens and logprobs."""
+"""Checks the outputs that are asked for beside the tokens: logprobs, and a trainer's tensors."""
 
-from tokenway_pipeline.engine import Extras
-from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.model import Model
+from tokenway_pipeline.ports.engine import Extras, LogprobOptions
 from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.preparation.prepared import MetaForm
-from tokenway_pipeline.protocols.common import SamplingFields, TrainerFields
+from tokenway_pipeline.preparation.prompts import check_ids
+from tokenway_pipeline.preparation.schemas import SamplingFields, TrainerFields
 
 _FEATURES = {
     "return_routed_experts": Feature.ROUTED_EXPERTS,
@@ -15,6 +17,24 @@ _FEATURES = {
     "return_outputs_via_store": Feature.OUTPUT_STORE,
 }
 _FIELDS = frozenset({*_FEATURES, "sampling_logprobs_mode", "routed_experts_start_len"})
+
+
+def settle_logprobs(
+    options: LogprobOptions, prompt_length: int, model: Model, audit: Audit
+) -> LogprobOptions:
+    check_ids(options.token_ids, "token_ids_logprob", model)
+    if options.top > model.vocab_size:
+        raise FieldError("top_logprobs_num", f"is above the vocabulary of {model.vocab_size}")
+    start = options.prompt_start
+    if start is not None and start > prompt_length:
+        raise FieldError("logprob_start_len", f"is past the prompt's {prompt_length} tokens")
+    if start == prompt_length:
+        options = replace(options, prompt_start=None)
+    if options.token_ids:
+        audit.need("token_ids_logprob", Feature.SGLANG)
+        if options.prompt_start is not None:
+            audit.warn("token_ids_logprob", "a gRPC worker scores these ids for the output only")
+    return options
 
 
 def read_extras(
@@ -59,26 +79,3 @@ def check_experts_start(start: int, prompt_length: int | None) -> None:
         raise FieldError(
             "routed_experts_start_len", f"{start} is outside 0 to the prompt's {length}"
         )
-
-
-def read_meta_form(fields: TrainerFields, *, stream: bool, base64: bool, text: bool) -> MetaForm:
-    """`base64` is this route's default for the flat forms."""
-    for name in ("return_flat_raw_output_top_logprobs", "return_flat_raw_sampling_mask"):
-        if stream and getattr(fields, name):
-            raise FieldError(name, "comes only with a whole reply, so it cannot be streamed")
-    if fields.return_flat_raw_sampling_mask and not fields.return_sampling_mask:
-        raise FieldError("return_flat_raw_sampling_mask", "needs return_sampling_mask to be true")
-    top, masks = fields.return_flat_raw_top_logprobs_b64, fields.return_flat_raw_sampling_mask_b64
-    flat_top = fields.return_flat_raw_top_logprobs or fields.return_flat_raw_output_top_logprobs
-    if top and not base64 and not flat_top:
-        raise FieldError("return_flat_raw_top_logprobs_b64", "needs one of the flat forms")
-    if masks and not base64 and not fields.return_flat_raw_sampling_mask:
-        raise FieldError("return_flat_raw_sampling_mask_b64", "needs return_flat_raw_sampling_mask")
-    return MetaForm(
-        text_in_logprobs=text,
-        flat_input_top=fields.return_flat_raw_top_logprobs,
-        flat_output_top=fields.return_flat_raw_output_top_logprobs,
-        flat_top_as_base64=base64 if top is None else top,
-        flat_masks=fields.return_flat_raw_sampling_mask,
-        flat_masks_as_base64=base64 if masks is None else masks,
-    )

@@ -7,12 +7,12 @@ from typing import Any
 
 import pydantic_core
 
-from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model.chat_template.habits import Habits
 from tokenway_pipeline.model.chat_template.message_forms import as_text
 from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.protocols.openai import Message, ToolCall
+from tokenway_pipeline.preparation.conversation import Message, ToolCall
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")

@@ -1,52 +1,40 @@
 """What preparation takes, and what it hands to the other stages."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from enum import StrEnum
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from msgspec import Raw
-
-from tokenway_pipeline.engine import Extras, LogprobOptions, Sampling
-from tokenway_pipeline.features import Feature
-from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.base.records import Record
+from tokenway_pipeline.base.trace_context import TraceContext
+from tokenway_pipeline.fleet import Pool, Worker
+from tokenway_pipeline.fleet.cache import Cursor
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
-from tokenway_pipeline.records import Record
+from tokenway_pipeline.ports.engine import Extras, LogprobOptions, Sampling
+
+if TYPE_CHECKING:  # These come later, and import this module.
+    from tokenway_pipeline.building import Call, Leg
+    from tokenway_pipeline.dialects.dialect import Dialect
+    from tokenway_pipeline.dispatch.attempt import Attempt, OpenLeg
+    from tokenway_pipeline.processing.reply import Reply
+    from tokenway_pipeline.processing.sink import Sink
+    from tokenway_pipeline.processing.writers import ReplyWriter
+    from tokenway_pipeline.selection.placement import Placement
 
 ROUTING_KEY_HEADER = "X-SMG-Routing-Key"
 
 
-class Route(StrEnum):
-    GENERATE = "/generate"
-    CHAT = "/v1/chat/completions"
-    COMPLETIONS = "/v1/completions"
-    EMBEDDINGS = "/v1/embeddings"
-    # These are relayed only where the router has no tokenizer.
-    TOKENIZE = "/v1/tokenize"
-    DETOKENIZE = "/v1/detokenize"
-    # These are only relayed, to single HTTP workers.
-    ENCODE = "/encode"
-    CLASSIFY = "/v1/classify"
-    RERANK = "/v1/rerank"
-    SCORE = "/v1/score"
-    RESPONSES = "/v1/responses"
-    MESSAGES = "/v1/messages"
-    COUNT_TOKENS = "/v1/messages/count_tokens"
-
-    @property
-    def generates(self) -> bool:
-        """Whether the router knows the fields that make tokens on this route."""
-        return self in _GENERATING
-
-
-_GENERATING = frozenset({Route.GENERATE, Route.CHAT, Route.COMPLETIONS})
-
-
 class Request(Record):
-    route: Route
+    dialect: "Dialect[Any]"
     body: bytes
     headers: Mapping[str, str]  # looked up without regard to case
     arrived: float  # on `time.perf_counter`
     log_id: str = ""  # names it in the log; a client can give it apart from `rid`
+
+    @property
+    def routing_key(self) -> str | None:
+        return self.headers.get(ROUTING_KEY_HEADER) or None
 
 
 class Stops(Record):
@@ -60,29 +48,47 @@ class Stops(Record):
     format_markers: tuple[str, ...] = ()
 
 
+class Parsing(Record):
+    """How a chat's text is split into reasoning, content and tool calls."""
+
+    reasoning: ReasoningFormat | None
+    tool_format: ToolFormat | None
+    tools: Sequence[Tool]
+    prompt_tail: str
+    constraint: ReplyConstraint | None
+    earlier_calls: int  # some formats number their ids through the whole conversation
+
+
 class Relay(Record):
-    """A whole request for a worker that tokenizes it and writes the reply itself."""
+    """A whole request for a worker that tokenizes it and writes the reply itself.
+
+    `relay/` implements it. Each stage hands it its one question, and so imports nothing from there.
+    """
 
     id: str  # as the client knows it
     id_is_unused: bool  # whether the engine can be given this very id
     part_ids: Sequence[str]  # where the client named each prompt of a batch
     pool: Pool
-    route: Route
-    body: bytes
-    fields: Mapping[str, Raw]
-    headers: Mapping[str, str]
     routing_key: str | None
-    names_a_rank: bool  # the client's own choice stands
-    is_batch: bool
-    prompts: int
-    count: int  # of samples
-    outputs: frozenset[str]  # the keys that the reply must hold
-    experts_start: int
-    wants_prompt_logprobs: bool
-    # Merging a stream's expert rows takes token counts, which the client did not ask to see.
-    adds_usage_on_a_pair: bool
     needs: Mapping[str, Feature]
-    loras: Sequence[str | None] = ()  # one adapter for all its prompts, or one for each
+    loras: Sequence[str | None]  # one adapter for all its prompts, or one for each
+
+    @abstractmethod
+    def takers(self, workers: list[Worker]) -> list[Worker]:
+        """Those that can take it, if they have its adapters and features."""
+
+    @abstractmethod
+    def prefix(self) -> tuple[Cursor, bytes]:
+        """Where its cache namespace starts, and the bytes by which its prompt is compared."""
+
+    @abstractmethod
+    def build(self, placement: "Placement", trace: TraceContext) -> "Call": ...
+
+    @abstractmethod
+    def start_leg(self, leg: "Leg", attempt: "Attempt") -> "OpenLeg": ...
+
+    @abstractmethod
+    def sink(self, reply: "Reply") -> "Sink": ...
 
 
 class Sample(Record):
@@ -105,82 +111,28 @@ class Sample(Record):
     needs: Mapping[str, Feature]
     lora: str | None = None  # the adapter's name
     embeds: bool = False  # whether it asks for the prompt's vector in place of a continuation
+    parsing: Parsing | None = None  # None where its output is all content
     # In a mixed fleet, the same request as an HTTP worker would take it.
     relay: Relay | None = None
     # For the rest of an output that another worker began: the weights that made the start.
     weight_version: str | None = None
 
+    @property
+    def part_ids(self) -> Sequence[str]:
+        return (self.id,)
+
+    @property
+    def loras(self) -> Sequence[str | None]:
+        return (self.lora,) if self.lora else ()
+
 
 Job = Sample | Relay
-
-
-class MetaForm(Record):
-    """How `meta_info` writes its logprobs and sampling masks."""
-
-    text_in_logprobs: bool = False
-    flat_input_top: bool = False
-    flat_output_top: bool = False
-    flat_top_as_base64: bool = False
-    flat_masks: bool = False
-    flat_masks_as_base64: bool = False
-
-
-class GenerateForm(Record):
-    as_array: bool
-    incremental: bool
-    prompt_token_ids: bool
-    meta: MetaForm
-
-
-class OpenAIForm(Record):
-    id: str
-    model: str
-    include_usage: bool
-    usage_in_each_event: bool
-    token_ids: bool
-    prompt_token_ids: bool
-    meta: MetaForm | None  # None leaves `meta_info` out
-
-
-class Parsing(Record):
-    """How a chat's text is split into reasoning, content and tool calls."""
-
-    reasoning: ReasoningFormat | None
-    tool_format: ToolFormat | None
-    tools: Sequence[Tool]
-    prompt_tail: str
-    constraint: ReplyConstraint | None
-    earlier_calls: int  # some formats number their ids through the whole conversation
-    always_has_content: bool  # trainers cannot take a null
-
-
-class ChatForm(Record):
-    common: OpenAIForm
-    parsing: Parsing | None = None
-
-
-class CompletionForm(Record):
-    common: OpenAIForm
-    echo: bool
-
-
-class EmbeddingForm(Record):
-    model: str
-    as_base64: bool
-    dimensions: int | None
-
-
-# How the client wants its reply written.
-Form = GenerateForm | ChatForm | CompletionForm | EmbeddingForm
 
 
 class Prepared(Record):
     id: str
     jobs: Sequence[Job]
     stream: bool
-    form: Form | None  # None where the worker writes the reply
+    writer: "ReplyWriter[Any] | None"  # None where a worker writes the reply, or it is `answer`
     warnings: Sequence[str]
-
-    def part_ids(self) -> Iterable[str]:
-        for job in self.jobs:
-            yield from job.part_ids if isinstance(job, Relay) else (job.id,)
+    answer: bytes | None = None  # of a request that needs no worker

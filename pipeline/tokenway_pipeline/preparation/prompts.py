@@ -3,11 +3,11 @@
 from array import array
 from collections.abc import Sequence
 
-from tokenway_pipeline import limits
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base import limits
+from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.packed_ids import PackedIds, largest
-from tokenway_pipeline.records import Record
 
 PromptInput = str | list[int] | list[str] | list[list[int]]
 
@@ -21,20 +21,8 @@ def is_batch(given: PromptInput) -> bool:
     return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
 
 
-def read_prompts(
-    given: PromptInput, field: str, model: Model, *, add_special_tokens: bool = True
-) -> list[Prompt]:
-    if not is_batch(given):
-        return [read_prompt(given, field, model, add_special_tokens=add_special_tokens)]  # type: ignore[arg-type]
-    check_sample_count(len(given), field)
-    return [
-        read_prompt(one, f"{field}[{index}]", model, add_special_tokens=add_special_tokens)  # type: ignore[arg-type]
-        for index, one in enumerate(given)
-    ]
-
-
 def read_prompt(
-    given: str | list[int], field: str, model: Model, *, add_special_tokens: bool = True
+    given: str | Sequence[int], field: str, model: Model, *, add_special_tokens: bool = True
 ) -> Prompt:
     if isinstance(given, str):
         prompt = Prompt(encode_text(given, field, model, add_special_tokens), given)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.omissions import find_omissions
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.conversation import Conversation
 from tokenway_pipeline.preparation.messages import prepare_messages, reasoning_field
 from tokenway_pipeline.preparation.tools import Offer
-from tokenway_pipeline.protocols.openai import Conversation
 
 # Where the final message's text ends. The space shows whether the template trims that text.
 _END_MARK = "TOKENWAY_CONTINUES_HERE "

@@ -2,17 +2,17 @@
 
 from typing import TypeVar
 
-import msgspec
-
-from tokenway_pipeline.engine import Constraint, ConstraintKind, RequestKind, Sampling
-from tokenway_pipeline.errors import FieldError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.json import to_json
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.ports.engine import Constraint, ConstraintKind, RequestKind, Sampling
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.generation import SampleOptions
 from tokenway_pipeline.preparation.prepared import Stops
 from tokenway_pipeline.preparation.prompts import check_ids
-from tokenway_pipeline.protocols.common import SamplingFields
-from tokenway_pipeline.records import Record, replace
+from tokenway_pipeline.preparation.schemas import SamplingFields
 
 _CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf", "structural_tag")
 _NEUTRAL = {
@@ -32,42 +32,10 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # SGLang's, so that a sample has one seed on 
 T = TypeVar("T")
 
 
-class Length(Record):
-    """The bounds on the output, with the names that this route gives them."""
-
-    most: int | None
-    most_field: str
-    least: int
-    least_field: str
-    most_is_default: bool
-
-    def check(self, prompt_length: int, model: Model) -> None:
-        room = model.context_length - prompt_length
-        if self.most is not None and self.most > room and not self.most_is_default:
-            raise FieldError(
-                self.most_field,
-                # LiteLLM knows an overflow by these words.
-                f"this model's maximum context length is {model.context_length} tokens, which "
-                f"{self.most} tokens after a prompt of {prompt_length} exceed",
-                code="context_length_exceeded",
-            )
-        most = room if self.most is None else min(room, self.most)
-        if self.least > most:
-            raise FieldError(self.least_field, f"is above the {most} tokens that may be generated")
-
-
 def read_sampling(
-    fields: SamplingFields,
-    length: Length,
-    constraints: dict[str, Constraint],
-    model: Model,
-    audit: Audit,
-    *,
-    kind: RequestKind | None,
-    prefix: str = "",
-    require_reasoning: bool = False,
-    seed: int | None = None,
+    options: SampleOptions, kind: RequestKind | None, model: Model, audit: Audit
 ) -> Sampling:
+    fields, length, prefix = options.sampling, options.length, options.field_prefix
     numbers, from_client = _NEUTRAL.copy(), fields.model_fields_set.intersection(_NEUTRAL)
     for name in from_client:
         numbers[name] = getattr(fields, name)
@@ -95,11 +63,11 @@ def read_sampling(
         logit_bias=_read_logit_bias(fields.logit_bias, prefix + "logit_bias", model)
         if fields.logit_bias
         else {},
-        constraint=_only_constraint(constraints, audit) if constraints else None,
+        constraint=_only_constraint(options.constraints, audit) if options.constraints else None,
         custom_params=fields.custom_params
         and _checked_params(fields.custom_params, prefix + "custom_params"),
-        require_reasoning=require_reasoning,
-        seed=seed,
+        require_reasoning=options.require_reasoning,
+        seed=options.seed,
         from_client=from_client,
         kind=kind,
     )
@@ -112,19 +80,14 @@ def for_sample(sampling: Sampling, index: int) -> Sampling:
     return replace(sampling, seed=(sampling.seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63)
 
 
-def read_stops(
-    fields: SamplingFields,
-    model: Model,
-    format_markers: tuple[str, ...] = (),
-    *,
-    keep_stop: bool = False,
-) -> Stops:
+def read_stops(options: SampleOptions, model: Model, format_markers: tuple[str, ...]) -> Stops:
+    fields = options.sampling
     token_ids = frozenset() if fields.ignore_eos else model.eos_ids
     return Stops(
         # An empty string would match before the first token. Clients send it for "none".
         strings=tuple(filter(None, fields.stop or ())),
         token_ids=token_ids.union(fields.stop_token_ids) if fields.stop_token_ids else token_ids,
-        keep_stop=keep_stop or fields.no_stop_trim,
+        keep_stop=options.keep_stop or fields.no_stop_trim,
         skip_special_tokens=fields.skip_special_tokens,
         format_markers=format_markers,
     )
@@ -139,10 +102,6 @@ def read_constraints(fields: SamplingFields, prefix: str = "") -> dict[str, Cons
         for kind in _CONSTRAINT_FIELDS
         if (given := getattr(fields, kind)) not in (None, "")
     }
-
-
-def to_json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def only_constraint_field(constraints: dict[str, Constraint]) -> str | None:

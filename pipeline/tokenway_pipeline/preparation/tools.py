@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.formats import Tool
-from tokenway_pipeline.protocols.openai import Conversation
+from tokenway_pipeline.preparation.conversation import Conversation
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,33 +1,16 @@
 """The reply to one request: the output of all its jobs, on its way to the client."""
 
 import logging
-from functools import partial
 from time import perf_counter
-from typing import Any, Self
+from typing import Self
 
-from tokenway_pipeline.errors import TokenwayError
-from tokenway_pipeline.observing import Observer
-from tokenway_pipeline.ports import Client
-from tokenway_pipeline.preparation.prepared import (
-    ChatForm,
-    CompletionForm,
-    EmbeddingForm,
-    Form,
-    GenerateForm,
-    Prepared,
-    Request,
-    Sample,
-)
-from tokenway_pipeline.processing.chat import ChatChoice
-from tokenway_pipeline.processing.choice import Choice, Shape
-from tokenway_pipeline.processing.completion import CompletionChoice
-from tokenway_pipeline.processing.embeddings import EmbeddingShape
-from tokenway_pipeline.processing.generate import GenerateShape
-from tokenway_pipeline.processing.openai import Envelope, OpenAIShape
-from tokenway_pipeline.processing.parsed_chat import ParsedChatChoice
-from tokenway_pipeline.selection.explaining import EXPLAIN_HEADER, explain
-from tokenway_pipeline.selection.placement import Placement
-from tokenway_pipeline.trace_context import read_trace_context
+from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.trace_context import read_trace_context
+from tokenway_pipeline.ports.client import Client
+from tokenway_pipeline.ports.observer import Observer
+from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
+from tokenway_pipeline.processing.writers import SampleWriter
+from tokenway_pipeline.selection.placement import EXPLAIN_HEADER, Placement, explain
 
 logger = logging.getLogger(__name__)
 
@@ -40,57 +23,55 @@ class Reply:
     ) -> None:
         self.client = client
         self.observer = observer
-        self.arrived = arrived = request.arrived
+        self.arrived = request.arrived
         self.trace = read_trace_context(request.headers)
         self._log_id = request.log_id
         self._explains = EXPLAIN_HEADER in request.headers
         self.is_stream = prepared.stream
         self.is_strict = strict
-        self._shape = client.own_shape(prepared)
-        if self._shape is None and prepared.form:
-            self._shape = _shape(prepared.form, prepared.stream, arrived)
+        self._writer = prepared.writer
+        self._answer = prepared.answer
         self._has_first_token = False
-        self._open_choices = len(prepared.jobs)
+        self._open_samples = len(prepared.jobs)
         self._last_events = b""
         self._mismatches: set[str] = set()
-        if prepared.warnings:
-            client.warn(prepared.warnings)
-        if prepared.stream:
-            client.expect_stream()
+        client.begin(prepared.id, prepared.warnings, is_stream=prepared.stream)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is not None or self._shape is None or not self._shape.choices:
+        if error_type is None and self._answer is not None:
+            self.client.send(self._answer)
+        if error_type is not None or self._writer is None or not self._writer.samples:
             return
         if self.is_stream:
-            self.client.end_stream(self._last_events + self._shape.closing_events())
+            self.client.end_stream(self._last_events + self._writer.closing_events())
         else:
-            self.client.send(self._shape.body())
+            self.client.send(self._writer.body())
 
     def placed(self, placement: Placement) -> None:
         if self._explains:
             self.client.set_head(200, explain(placement))
 
-    def new_choice(self, sample: Sample) -> Choice:
+    def sample_writer(self, sample: Sample) -> SampleWriter:
         """It takes the place of any that an earlier try of this sample had begun."""
-        assert self._shape is not None
-        choice: Choice = self._shape.make_choice(sample)
-        self._shape.choices[sample.index] = choice
-        return choice
+        assert self._writer is not None
+        writer: SampleWriter = self._writer.sample_writer(sample)
+        self._writer.samples[sample.index] = writer
+        return writer
 
-    def end_choice(self, events: bytes) -> None:
-        """The last choice's events go out in one write with the stream's own ending."""
-        self._open_choices -= 1
-        if self._open_choices:
+    def end_sample(self, events: bytes) -> None:
+        """The last sample's events go out in one write with the stream's own ending."""
+        self._open_samples -= 1
+        if self._open_samples:
             self.client.stream(events)
         else:
             self._last_events = events
 
     def leave_to_the_worker(self) -> None:
-        if self._shape is not None:
-            self._shape.choices.clear()
+        if self._writer is not None:
+            self._writer.samples.clear()
 
     def note_first_token(self) -> float:
         """Gives the time."""
@@ -112,18 +93,3 @@ class Reply:
             self.observer.mismatch(output)
         if self.is_strict:
             raise TokenwayError(502, f"{output}: {cause}", param=output, code="output_mismatch")
-
-
-def _shape(form: Form, stream: bool, arrived: float) -> Shape[Any]:
-    match form:
-        case GenerateForm():
-            return GenerateShape(form, arrived)
-        case ChatForm():
-            kind = "chat.completion.chunk" if stream else "chat.completion"
-            choice = partial(ParsedChatChoice, parsing=form.parsing) if form.parsing else ChatChoice
-            return OpenAIShape(Envelope(form.common, kind, arrived, stream=stream), choice)
-        case CompletionForm():
-            envelope = Envelope(form.common, "text_completion", arrived, stream=stream)
-            return OpenAIShape(envelope, partial(CompletionChoice, echo=form.echo))
-        case EmbeddingForm():
-            return EmbeddingShape(form)

@@ -1,34 +1,38 @@
-"""Takes one sample's engine output through the stop decoder and into its choice."""
+"""Takes one sample's engine output through the stop decoder and the parser, to its writer."""
 
 from array import array
 from collections.abc import Sequence
 
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.building import Call
-from tokenway_pipeline.engine import EngineCall, EngineRequest, Finish, Logprobs, Sampling
-from tokenway_pipeline.errors import WorkerError
 from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.model.formats import Content
+from tokenway_pipeline.model.formats.parsed_output import Piece
+from tokenway_pipeline.ports.engine import EngineCall, EngineRequest, Finish, Logprobs, Sampling
 from tokenway_pipeline.preparation.prepared import Sample
-from tokenway_pipeline.processing.checks import check_tokens, stray_id
+from tokenway_pipeline.processing.checks import check_tokens, settle_rows, stray_id
+from tokenway_pipeline.processing.parsing import SampleParser
 from tokenway_pipeline.processing.reply import Reply
-from tokenway_pipeline.processing.rows import settle_rows
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.processing.stop_decoder import StopDecoder
-from tokenway_pipeline.records import replace
 
 
 class SampleSink(Sink):
     __slots__ = (
         "_checks",
-        "_choice",
         "_decoder",
         "_finishes",
         "_ids",
         "_owes_prompt",
+        "_parser",
         "_resumed_at",
         "_sample",
         "_sampling",
         "_streams",
+        "_texts",
         "_vocab_size",
+        "_writer",
         "stop",
     )
 
@@ -36,12 +40,15 @@ class SampleSink(Sink):
         super().__init__(reply)
         self._sample = sample
         self._sampling = sample.sampling  # with the defaults of the worker that began the output
-        self._choice = reply.new_choice(sample)
+        self._writer = reply.sample_writer(sample)
         self._streams = reply.is_stream
         self._vocab_size = max(sample.model.vocab_size, sample.model.tokenizer.size)
         self._decoder = StopDecoder(sample)
+        self._parser = SampleParser(sample, sample.parsing) if sample.parsing else None
+        self._writer.parser = self._parser
+        self._texts: list[str] = []  # of a whole reply, which is parsed in one go
         self._checks = sample.logprobs is not None or sample.extras is not None
-        self._ids = self._choice.arrived_ids
+        self._ids = self._writer.arrived_ids
         self._resumed_at = 0
         self._finishes: dict[Role, Finish] = {}
         # Events wait while the prompt's logprobs are to come, so that the stream opens with them.
@@ -54,25 +61,25 @@ class SampleSink(Sink):
         self._finishes = {}
         self._resumed_at = len(self._ids)
         if self._ids:
-            self._choice.resumed += 1
+            self._writer.resumed += 1
         else:
             leg = call.legs[-1]
             assert isinstance(leg.request, EngineRequest)
             self._sampling = leg.request.sampling
-            self._choice.weight_version = leg.worker.profile.weight_version
+            self._writer.weight_version = leg.worker.profile.weight_version
 
     def prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:
         if not self._resumed_at:
-            self._choice.cached_tokens = max(self._choice.cached_tokens, cached_tokens)
+            self._writer.cached_tokens = max(self._writer.cached_tokens, cached_tokens)
         if logprobs is not None and self._owes_prompt:
-            self._choice.prompt_logprobs = logprobs
+            self._writer.prompt_logprobs = logprobs
             self._owes_prompt = False
 
     def made_by(self, weight_version: str) -> None:
         """The worker's own word outranks what it said when the router last asked."""
-        if self._resumed_at == len(self._ids) > 0 and weight_version != self._choice.weight_version:
+        if self._resumed_at == len(self._ids) > 0 and weight_version != self._writer.weight_version:
             raise WorkerError(502, f"the worker that took over has weights {weight_version!r}")
-        self._choice.weight_version = weight_version
+        self._writer.weight_version = weight_version
 
     def tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
         vocab_size = self._vocab_size
@@ -88,16 +95,21 @@ class SampleSink(Sink):
             return
         if self._checks and ids and (fault := check_tokens(self._sample, ids, logprobs)):
             self.reply.mismatch(self._sample.id, *fault)
-        decoder, choice = self._decoder, self._choice
+        decoder, writer = self._decoder, self._writer
         text = decoder.feed(ids)
         if decoder.stop is not None:
             self.stop = decoder.stop
-            kept = decoder.count - choice.completion_tokens
+            kept = decoder.count - writer.completion_tokens
             ids, logprobs = ids[:kept], logprobs and logprobs.first(kept)
-        choice.completion_tokens = decoder.count
-        if not self._streams or self._owes_prompt:
-            choice.add(text, ids, logprobs)
-        elif events := choice.add_as_events(text, ids, logprobs):
+        writer.completion_tokens = decoder.count
+        if not self._streams:
+            self._texts.append(text)
+            writer.add((), ids, logprobs)
+            return
+        pieces = self._pieces_of(text)
+        if self._owes_prompt:
+            writer.add(pieces, ids, logprobs)
+        elif events := writer.add_as_events(pieces, ids, logprobs):
             self.has_shown = True
             if not self._write(events):
                 self._hold_back()
@@ -138,11 +150,11 @@ class SampleSink(Sink):
             ),
             logprobs=sample.logprobs and replace(sample.logprobs, prompt_start=None),
             relay=None,
-            weight_version=self._choice.weight_version,
+            weight_version=self._writer.weight_version,
         )
 
     def finish(self, *, aborted: bool) -> None:
-        sample, choice, reported = self._sample, self._choice, self._reported()
+        sample, writer, reported = self._sample, self._writer, self._reported()
         finish = self.stop or reported or Finish("abort" if aborted else "length")
         if self._owes_prompt and finish.reason != "abort":
             raise WorkerError(502, "the worker did not return the prompt's logprobs")
@@ -150,16 +162,22 @@ class SampleSink(Sink):
         if reported and reported.completion_tokens not in (None, sent) and self.stop is None:
             counts = f"the worker counted {reported.completion_tokens} and sent {sent}"
             self.reply.mismatch(sample.id, "output_ids", counts)
-        if sample.extras is not None and (choice.completion_tokens or finish.reason != "abort"):
+        if sample.extras is not None and (writer.completion_tokens or finish.reason != "abort"):
             legs = [self._finishes[role] for role in Role if role in self._finishes]
-            tensors, store_ref, faults = settle_rows(sample, choice.completion_tokens, legs)
-            choice.add_tensors(tensors, store_ref)
+            tensors, store_ref, faults = settle_rows(sample, writer.completion_tokens, legs)
+            writer.add_tensors(tensors, store_ref)
             for fault in faults:
                 self.reply.mismatch(sample.id, *fault)
-        choice.add(self._decoder.flush(), [], None)
-        choice.close(finish)
+        rest = "".join([*self._texts, self._decoder.flush()])
+        writer.add(self._pieces_of(rest, finish), [], None)
+        writer.close(finish)
         if self._streams:
-            self.reply.end_choice(choice.events())
+            self.reply.end_sample(writer.events())
+
+    def _pieces_of(self, text: str, finish: Finish | None = None) -> Sequence[Piece]:
+        if self._parser is not None:
+            return self._parser.feed(text, finish)
+        return (Content(text),) if text else ()
 
     def _refuse(self, output: str, token_id: int) -> None:
         """Nothing of this message is kept, so another worker can go on from the last one."""
@@ -168,14 +186,14 @@ class SampleSink(Sink):
         raise WorkerError(502, cause)
 
     def _generated(self) -> int:
-        return self._choice.completion_tokens
+        return self._writer.completion_tokens
 
     def _usage(self) -> tuple[int, int, int, int]:
-        choice = self._choice
+        writer = self._writer
         # The prompt of a resumed sample has been counted.
         if self._resumed_at or not (self._ids or self._finishes):
-            return 0, 0, choice.completion_tokens, 1
-        return len(self._sample.prompt_ids), choice.cached_tokens, choice.completion_tokens, 1
+            return 0, 0, writer.completion_tokens, 1
+        return len(self._sample.prompt_ids), writer.cached_tokens, writer.completion_tokens, 1
 
     def _reported(self) -> Finish | None:
         return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)

@@ -1,28 +1,41 @@
-"""What dispatch pushes a job's output into. It counts the tokens for the observer."""
+"""What dispatch pushes a job's output into.
+
+It counts the tokens for the observer, and pauses the worker while the client is not keeping up.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from tokenway_pipeline.building import Call
-from tokenway_pipeline.engine import EngineCall
 from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.ports.engine import EngineCall
 from tokenway_pipeline.preparation.prepared import Job
-from tokenway_pipeline.processing.flow_control import FlowControl
 from tokenway_pipeline.processing.reply import Reply
 
 
-class Sink(FlowControl, ABC):
-    __slots__ = ("_counted", "_first_output", "_write", "has_shown", "is_opaque", "seconds")
+class Sink(ABC):
+    __slots__ = (
+        "_counted",
+        "_first_output",
+        "_may_hold_back",
+        "_source",
+        "_write",
+        "has_shown",
+        "held_back",
+        "is_opaque",
+        "reply",
+        "seconds",
+    )
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
         self.seconds = 0.0  # spent here, in this attempt
         self.has_shown = False  # whether the client has seen any of this job's output
-        self.held_back = False
+        self.held_back = False  # whether a slow client is why the worker is silent
         self.is_opaque = False  # whether the worker is silent until it is done
         self._write = reply.client.stream
         self._may_hold_back = True
-        self._source = None
+        self._source: EngineCall | None = None
         self._counted = 0  # of the generated tokens, those that the observer knows of
         self._first_output: tuple[float, int] | None = None  # its time, and its tokens
 
@@ -80,3 +93,23 @@ class Sink(FlowControl, ABC):
     def new_ids(self) -> Sequence[int]:
         """What this attempt has generated, where the router sees ids."""
         return ()
+
+    def read_from(self, source: EngineCall) -> None:
+        self._source = source
+
+    def stop_holding_back(self) -> None:
+        """The worker's last message must get through, whether or not the client reads."""
+        self._may_hold_back = False
+        self._release()
+
+    def _hold_back(self) -> None:
+        """The client is not keeping up."""
+        if not self.held_back and self._may_hold_back and self._source:
+            self.held_back = True
+            self._source.pause()
+            self.reply.client.when_drained(self._release)
+
+    def _release(self) -> None:
+        self.held_back = False
+        if self._source is not None:
+            self._source.resume()

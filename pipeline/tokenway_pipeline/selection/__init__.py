@@ -4,16 +4,14 @@ import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tokenway_pipeline.clock import Clock
+from tokenway_pipeline.base.clock import Clock
 from tokenway_pipeline.fleet import Pool, Role, Worker
-from tokenway_pipeline.preparation.prepared import Job
-from tokenway_pipeline.selection.booking import Booking
-from tokenway_pipeline.selection.filters import candidates, form_for, likeliest
+from tokenway_pipeline.preparation.prepared import Job, Sample
+from tokenway_pipeline.selection.filters import candidates, likeliest, why_none
 from tokenway_pipeline.selection.holding import Holding, is_long_prefill
-from tokenway_pipeline.selection.placement import Pick, Placement, PlacementListener
+from tokenway_pipeline.selection.placement import Booking, Pick, Placement, PlacementListener
 from tokenway_pipeline.selection.policies import Policy, winner
 from tokenway_pipeline.selection.query import Query
-from tokenway_pipeline.selection.shortage import why_none
 
 
 class NamedPolicy(NamedTuple):
@@ -106,18 +104,21 @@ class Selector:
         if not entries:
             raise why_none(query.job)
         first = self._choose(query, likely)
-        job = form_for(query.job, first) or query.job
+        job = query.job
+        if first.relays and isinstance(job, Sample) and job.relay:
+            job = job.relay
         workers: tuple[Worker, ...]
         picks: tuple[Pick, ...]
         if first.role is Role.REGULAR:
             workers, picks = (first,), (self._book(query, first, len(entries)),)
         else:
-            relays, pairing = first.relays, first.profile.pairing
-            partners = [w for w in decodes if w.relays == relays and w.profile.pairing == pairing]
+            partners = [w for w in decodes if w.profile.pairing == first.profile.pairing]
             # Before anything is booked, since a user's policy may raise.
             second = self._choose(query, likeliest(partners, failed))
             workers = first, second
             picks = self._book(query, first, len(entries)), self._book(query, second, len(partners))
+        for worker in workers:
+            worker.load += 1
         placement = Placement(job, workers, picks, held, self._listener)
         if self._listener:
             self._listener.placed(placement)

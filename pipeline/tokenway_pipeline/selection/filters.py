@@ -2,16 +2,10 @@
 
 from collections.abc import Mapping
 
-from tokenway_pipeline.fleet import Worker, split_by_role
-from tokenway_pipeline.preparation.fields import Fields
-from tokenway_pipeline.preparation.prepared import Job, Relay, Route
-
-
-def form_for(job: Job, worker: Worker) -> Job | None:
-    """The job as this worker takes it: as tokens, or as the client's body."""
-    if isinstance(job, Relay):
-        return job if worker.relays else None
-    return job.relay if worker.relays else job
+from tokenway_pipeline.base.errors import NoWorkerError, TokenwayError
+from tokenway_pipeline.fleet import Role, Worker, can_serve, split_by_role
+from tokenway_pipeline.preparation.audit import no_one_can_honour
+from tokenway_pipeline.preparation.prepared import Job, Relay, Sample
 
 
 def fits(job: Job, worker: Worker) -> bool:
@@ -21,18 +15,7 @@ def fits(job: Job, worker: Worker) -> bool:
 def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
     """A pass for each condition that applies, since a call for each worker would cost more."""
     if isinstance(job, Relay):
-        if job.route.generates:
-            kept = [worker for worker in workers if worker.relays and not worker.profile.embeds]
-        else:  # A server that does not say what it makes may be asked, unless another one says.
-            embeds = job.route is Route.EMBEDDINGS and job.pool.has_embedder()
-            kept = [w for w in workers if w.relays and (w.profile.embeds or not embeds)]
-        if job.loras:
-            kept = _with_loras(job, set(filter(None, job.loras)), kept)
-        elif job.pool.aliases:  # Servers of several models need not list the same ones.
-            name = Fields(job.fields)["model"]
-            if name != job.pool.name:
-                kept = [worker for worker in kept if name in worker.profile.model_names] or kept
-        return _with_features(job, kept)
+        return _equipped(job, job.takers(workers))
     length, embeds = len(job.prompt_ids), job.embeds
     kept = [
         w
@@ -40,20 +23,17 @@ def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
         if not w.relays and w.profile.embeds is embeds
         if length <= (w.profile.max_prompt_length or length)
     ]
-    if job.lora is not None:
-        kept = _with_loras(job, {job.lora}, kept)
     if job.weight_version is not None:
         kept = [worker for worker in kept if worker.profile.weight_version == job.weight_version]
-    kept = _with_features(job, kept)
+    kept = _equipped(job, kept)
     return kept + fitting(job.relay, workers) if job.relay else kept
 
 
-def _with_loras(job: Job, loras: set[str], workers: list[Worker]) -> list[Worker]:
-    having = set(job.pool.workers_with(loras))
-    return [worker for worker in workers if worker in having]
-
-
-def _with_features(job: Job, workers: list[Worker]) -> list[Worker]:
+def _equipped(job: Job, workers: list[Worker]) -> list[Worker]:
+    """Those with the job's adapters and features."""
+    if loras := job.loras:
+        having = set(job.pool.workers_with(set(filter(None, loras))))
+        workers = [worker for worker in workers if worker in having]
     if not job.needs:
         return workers
     needs = frozenset(job.needs.values())
@@ -86,3 +66,24 @@ def likeliest(workers: list[Worker], failed: Mapping[Worker, int]) -> list[Worke
         # Other requests may have found one of them dead a moment ago.
         best = [worker for worker in best if not worker.health.failures] or best
     return best
+
+
+def why_none(job: Job) -> TokenwayError:
+    if isinstance(job, Sample) and job.weight_version is not None:
+        return NoWorkerError(
+            f"the worker failed, and no other can go on with weight version {job.weight_version!r}"
+        )
+    workers = job.pool.workers
+    loras = set(filter(None, job.loras))
+    if loras and can_serve(workers):
+        names = ", ".join(repr(name[:200]) for name in sorted(loras))
+        return NoWorkerError(f"no worker, or pair of workers, can take the request with {names}")
+    if job.needs and can_serve(workers):
+        return no_one_can_honour(job.needs)
+    roles = {worker.role for worker in workers}
+    if roles == {Role.PREFILL, Role.DECODE} and not can_serve(workers):
+        return NoWorkerError(
+            "no prefill worker has the engine, protocol and KV connector of a decode worker"
+        )
+    missing = {frozenset({Role.PREFILL}): "decode ", frozenset({Role.DECODE}): "prefill "}
+    return NoWorkerError(f"no {missing.get(frozenset(roles), '')}worker can take the request")

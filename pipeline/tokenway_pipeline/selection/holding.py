@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from tokenway_pipeline.clock import Clock
+from tokenway_pipeline.base.clock import Clock
 from tokenway_pipeline.fleet import Pool, Worker
 
 # For a worker that does not say how much it prefills in one step.

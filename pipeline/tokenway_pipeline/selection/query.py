@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from tokenway_pipeline.estimates.blocks import Cursor, tokens_in
 from tokenway_pipeline.fleet import Worker
+from tokenway_pipeline.fleet.cache import Cursor, pack, tokens_in
 from tokenway_pipeline.preparation.prepared import Job, Relay
-from tokenway_pipeline.selection.prompt import read_prompt
 
 
 class Query:
@@ -52,6 +51,9 @@ class Query:
     def blocks(self) -> tuple[list[int], Cursor]:
         """The keys of the prompt's blocks, and its end."""
         if self._blocks is None:
-            start, data = read_prompt(self.job)
+            if isinstance(job := self.job, Relay):
+                start, data = job.prefix()
+            else:
+                start, data = Cursor.start(job.lora or ""), pack(job.prompt_ids)
             self._blocks = start.advance(data)
         return self._blocks

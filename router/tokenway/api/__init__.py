@@ -1,1 +1,1 @@
-"""The HTTP front door."""
+"""The doors by which requests come in, and what the two share."""

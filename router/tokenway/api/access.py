@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tokenway.config import RouterConfig
-from tokenway_pipeline.errors import TokenwayError
+from tokenway_pipeline.base.errors import TokenwayError
 
 logger = logging.getLogger(__name__)
 

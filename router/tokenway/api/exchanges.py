@@ -1,17 +1,30 @@
-"""The inference requests that are open: kept alive while they wait, and awaited at shutdown."""
+"""What happens around the pipeline for each request, whichever door it came in by."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
-from typing import Protocol, TypeVar
+from time import perf_counter
+from typing import Any, Protocol, TypeVar
 
-from tokenway_pipeline.errors import TokenwayError
-from tokenway_pipeline.ports import Client
+from tokenway.observability.exporting import Tracing
+from tokenway.observability.logs import REQUEST_LOGGER, request_id
+from tokenway.observability.metrics import Metrics
+from tokenway.observability.observer import RouteObserver
+from tokenway_pipeline.base.errors import TokenwayError, WorkerError
+from tokenway_pipeline.dialects.dialect import Dialect
+from tokenway_pipeline.ports.client import Client
+from tokenway_pipeline.ports.observer import Observer
+from tokenway_pipeline.preparation.prepared import Request
+from tokenway_pipeline.run import Pipeline
 
 Response_co = TypeVar("Response_co", covariant=True)
 
 
 class Exchange(Client, Protocol[Response_co]):
     """One request and the way back, as a door presents them."""
+
+    @property
+    def dialect(self) -> Dialect[Any]: ...
 
     headers: Mapping[str, str]  # the request's, looked up without regard to case
     status: int  # the reply's, in HTTP's numbers, unless it ends in an error
@@ -20,7 +33,7 @@ class Exchange(Client, Protocol[Response_co]):
         """Put this id in the reply's headers."""
 
     async def read(self) -> bytes:
-        """The request as JSON. Raises a `TokenwayError` if it cannot be had."""
+        """The request's body. Raises a `TokenwayError` if it cannot be had."""
 
     def comment_if_idle(self) -> None:
         """Called twice in each keep-alive period."""
@@ -44,3 +57,68 @@ class OpenExchanges:
     async def until_closed(self) -> None:
         while self.clients:
             await asyncio.sleep(0.02)
+
+
+logger = logging.getLogger(__name__)
+request_logger = logging.getLogger(REQUEST_LOGGER)
+
+Response = TypeVar("Response")
+_CLIENT_HUNG_UP = 499
+
+
+class InferenceRoute:
+    def __init__(
+        self,
+        path: str,
+        pipeline: Pipeline,
+        metrics: Metrics,
+        exchanges: OpenExchanges,
+        tracing: Tracing | None,
+    ) -> None:
+        self._route = path
+        self._pipeline = pipeline
+        self._observer = RouteObserver(metrics, path)
+        self._exchanges = exchanges
+        self._tracing = tracing
+
+    async def answer(self, client: Exchange[Response]) -> Response:
+        """Cancel this call when the client hangs up."""
+        arrived, log_id, observer = perf_counter(), request_id(client.headers), self._observer
+        if self._tracing is not None:
+            observer = self._tracing(self._route, log_id, client.headers)
+        client.identify(log_id)
+        self._exchanges.clients.add(client)
+        status = _CLIENT_HUNG_UP
+        try:
+            error = await self._run(client, observer, arrived, log_id)
+            response = await client.respond(error)
+            status = client.status if error is None else error.status
+            return response
+        finally:
+            self._exchanges.clients.remove(client)
+            seconds = perf_counter() - arrived
+            observer.finished(status, seconds)
+            if request_logger.isEnabledFor(logging.INFO):
+                fields = {"route": self._route, "status": status, "seconds": round(seconds, 6)}
+                fields |= {"request_id": log_id, "trace_id": observer.trace_id}
+                request_logger.info("%s %d in %.3f s", self._route, status, seconds, extra=fields)
+
+    async def _run(
+        self, client: Exchange[Response], observer: Observer, arrived: float, log_id: str
+    ) -> TokenwayError | None:
+        if self._exchanges.draining:
+            return TokenwayError(503, "the router is shutting down", code="shutting_down")
+        try:
+            request = Request(client.dialect, await client.read(), client.headers, arrived, log_id)
+            await self._pipeline.run(request, client, observer)
+        except TokenwayError as error:
+            if isinstance(error, WorkerError) and error.status >= 500:
+                # Without its message, in which a worker can quote the prompt.
+                urls = ", ".join(error.worker_urls) or "a worker"
+                message, fields = "%s failed with status %d on %s", {"request_id": log_id}
+                logger.warning(message, self._route, error.status, urls, extra=fields)
+            return error
+        except Exception:
+            logger.exception("%s failed", self._route, extra={"request_id": log_id})
+            return TokenwayError(500, "the router failed; its log has the cause")
+        return None

@@ -1,17 +1,16 @@
 """What answers the routes. The HTTP server and the gRPC door share it."""
 
-from tokenway.api.controls import ControlRoutes
-from tokenway.api.exchanges import OpenExchanges
-from tokenway.api.inference import InferenceRoute
-from tokenway.api.status import StatusRoutes
-from tokenway.api.workers import WorkerRoutes
+from tokenway.api.exchanges import InferenceRoute, OpenExchanges
+from tokenway.api.http.controls import ControlRoutes
+from tokenway.api.http.status import StatusRoutes
+from tokenway.api.http.workers import WorkerRoutes
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.exporting import Tracing
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.status_page import StatusPage
 from tokenway.peers.registry_sync import RegistrySync
-from tokenway_pipeline.preparation.prepared import Route
+from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.run import Pipeline
 
 
@@ -26,10 +25,9 @@ class Handlers:
         exchanges: OpenExchanges,
         tracing: Tracing | None,
     ) -> None:
-        self.fleet = registry
         self.peers = sync.peers
         self.inference = {
-            r: InferenceRoute(r, pipeline, metrics, exchanges, tracing) for r in Route
+            path: InferenceRoute(path, pipeline, metrics, exchanges, tracing) for path in DIALECTS
         }
         self.controls = ControlRoutes(registry, pipeline, sync.peers)
         self.status = StatusRoutes(registry, exchanges, sync.peers)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from tokenway_pipeline.engine import SamplingDefaults
-from tokenway_pipeline.estimates.kv_events import KvBatch
 from tokenway_pipeline.fleet import Profile, Role
+from tokenway_pipeline.fleet.kv_events import KvBatch
+from tokenway_pipeline.ports.engine import SamplingDefaults
 
 _SAMPLING_NAMES = (
     *("min_p", "repetition_penalty", "temperature", "top_k", "top_p"),

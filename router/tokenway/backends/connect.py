@@ -10,9 +10,9 @@ from tokenway.backends.grpc.channel import GrpcChannel
 from tokenway.backends.http.call import connection_error
 from tokenway.backends.http.channel import HttpChannel
 from tokenway.config import RouterConfig
-from tokenway_pipeline.engine import Backend
-from tokenway_pipeline.engine_http import RelayBackend
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.ports.engine import Backend
+from tokenway_pipeline.ports.engine_http import RelayBackend
 
 # The adapters by the names that `GET /workers` shows, in the order in which they are tried.
 # Each is imported when its turn comes, and is made from a channel of its kind.

@@ -4,7 +4,12 @@ import math
 from dataclasses import dataclass
 
 from tokenway.config.options import COUNT, INTERVAL, ConfigError, bounded, option
-from tokenway_pipeline.settings import AdmissionSettings, BreakerSettings, RetrySettings, TimeLimits
+from tokenway_pipeline.base.settings import (
+    AdmissionSettings,
+    BreakerSettings,
+    RetrySettings,
+    TimeLimits,
+)
 
 RETRIES = "Retries"
 

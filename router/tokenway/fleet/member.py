@@ -9,9 +9,9 @@ from tokenway.backends.address import Address
 from tokenway.backends.connect import Connection
 from tokenway.fleet.model_files import ModelFiles
 from tokenway.fleet.models import settle_sampling_defaults
-from tokenway_pipeline.estimates.cache import DEFAULT_CAPACITY
-from tokenway_pipeline.features import SINGLE_WORKER_FEATURES
 from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.fleet.cache import DEFAULT_CAPACITY
+from tokenway_pipeline.fleet.features import SINGLE_WORKER_FEATURES
 
 
 @dataclass(slots=True, eq=False)

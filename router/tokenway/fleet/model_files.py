@@ -13,7 +13,7 @@ from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError, did_you_mean
 from tokenway.fleet.hub import ModelNotFoundError, locate
 from tokenway.fleet.tokenizer_archive import unpack_tokenizer
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.discovery import BUILT_IN, Sources, read_sources
 from tokenway_pipeline.model.files import MissingExtraError, ModelFileError, read_config, read_json

@@ -8,10 +8,10 @@ import msgspec
 from tokenway.backends.adapter import Description, sampling_values
 from tokenway.backends.address import Address
 from tokenway.fleet.model_files import ModelFiles
-from tokenway_pipeline.engine import RequestKind, SamplingDefaults
+from tokenway_pipeline.base.limits import MAX_INT32
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Pool
-from tokenway_pipeline.limits import MAX_INT32
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.ports.engine import RequestKind, SamplingDefaults
 
 # What SGLang's servicer reports when the scheduler did not tell it.
 _PLACEHOLDER_VOCAB_SIZE = 128_256

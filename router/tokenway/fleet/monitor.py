@@ -11,7 +11,7 @@ from typing import Protocol
 from tokenway.backends.connect import UNPAIRED_PROTOCOLS
 from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.model.files import ModelFileError
 

@@ -15,9 +15,9 @@ from tokenway.fleet.member import Member
 from tokenway.fleet.model_files import ModelFileCache
 from tokenway.fleet.models import NameHistory, settle_model
 from tokenway.fleet.monitor import Monitor
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Role, Worker, can_serve
-from tokenway_pipeline.health import Health
+from tokenway_pipeline.fleet.health import Health
 
 logger = logging.getLogger(__name__)
 
@@ -172,8 +172,7 @@ class Registry:
         pool = self._known_pools.setdefault(name, Pool(name))
         described = [(m.description, m.files) for m in members if m.description and m.files]
         pool.model = settle_model(name, described) if described else None
-        pool.relays = any(member.worker.relays for member in members)
-        pool.workers = [target for member in members for target in member.targets]
+        pool.set_workers([target for member in members for target in member.targets])
         descriptions = [member.description for member in members if member.description]
         names = {n for d in descriptions for n in (d.model_name, *d.profile.model_names)}
         pool.aliases = frozenset(names - {name, ""})

@@ -9,10 +9,10 @@ from tokenway.backends.adapter import Adapter, KvEventSource, positive
 from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
-from tokenway_pipeline.clock import Clock
-from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.estimates.kv_events import CacheMirror, KvBatch
+from tokenway_pipeline.base.clock import Clock
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.fleet.kv_events import CacheMirror, KvBatch
 from tokenway_pipeline.selection import Selector
 
 _REVIEW_SECONDS = 0.25

@@ -91,7 +91,7 @@ class TrafficReadings(Collector):
         self._pipeline = pipeline
 
     def collect(self) -> Iterator[Metric]:
-        traffic, admission = self._pipeline.traffic, self._pipeline.admission
+        traffic, admission = self._pipeline.traffic, self._pipeline.traffic.admission
         yield GaugeMetricFamily(
             "tokenway_open_requests", "Requests being served, or waiting.", len(traffic.tickets)
         )

@@ -10,10 +10,9 @@ from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
-from tokenway_pipeline.preparation.prepared import Route
 
 # Makes the observer of one request, from its route, id and headers.
-Tracing = Callable[[Route, str, Mapping[str, str]], RouteObserver]
+Tracing = Callable[[str, str, Mapping[str, str]], RouteObserver]
 
 _LAST_EXPORT_SECONDS = 5
 _QUEUED_SPANS = 16384

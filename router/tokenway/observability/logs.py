@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from aiohttp.http import HttpProcessingError
 
-from tokenway_pipeline.ids import new_id
+from tokenway_pipeline.base.ids import new_id
 
 # Has a line for each finished request.
 REQUEST_LOGGER = "tokenway.requests"

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
 from tokenway.fleet.registry import Registry
 from tokenway.observability.collectors import Counter, Histogram, TrafficReadings, WorkerReadings
-from tokenway_pipeline.observing import Generating
+from tokenway_pipeline.ports.observer import Generating
 from tokenway_pipeline.run import Pipeline
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)

@@ -1,8 +1,7 @@
 """Turns what the pipeline reports into metrics."""
 
 from tokenway.observability.metrics import Metrics
-from tokenway_pipeline.observing import Stage, Stopwatch, Wait
-from tokenway_pipeline.preparation.prepared import Route
+from tokenway_pipeline.ports.observer import Stage, Stopwatch, Wait
 
 
 class RouteObserver:
@@ -10,10 +9,10 @@ class RouteObserver:
 
     trace_id: str | None = None
 
-    def __init__(self, metrics: Metrics, route: Route) -> None:
+    def __init__(self, metrics: Metrics, route: str) -> None:
         self.generating = metrics.generating
         self._metrics = metrics
-        self._route = name = route.value
+        self._route = name = route
         self._requests = metrics.requests.counts
         self._requests.setdefault((name, 200), 0)
         self._tokens = metrics.tokens.counts

@@ -9,11 +9,10 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
-from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.observing import Stage, Stopwatch, Wait
-from tokenway_pipeline.preparation.prepared import Route
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.trace_context import read_trace_context
+from tokenway_pipeline.ports.observer import Stage, Stopwatch, Wait
 from tokenway_pipeline.selection.placement import Placement
-from tokenway_pipeline.trace_context import read_trace_context
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _NEXT_STAGE: dict[Stage, Stage] = {"selection": "building", "building": "dispatch"}
@@ -26,15 +25,15 @@ class TracedRequest(RouteObserver):
         self,
         tracer: Tracer,
         metrics: Metrics,
-        route: Route,
+        route: str,
         request_id: str,
         headers: Mapping[str, str],
     ) -> None:
         super().__init__(metrics, route)
         self._tracer = tracer
         parent = _PROPAGATOR.extract(dict(read_trace_context(headers)), Context())
-        attributes = {"http.route": route.value, "tokenway.request_id": request_id}
-        self._span = tracer.start_span(route.value, parent, SpanKind.SERVER, attributes)
+        attributes = {"http.route": route, "tokenway.request_id": request_id}
+        self._span = tracer.start_span(route, parent, SpanKind.SERVER, attributes)
         self._context = set_span_in_context(self._span)
         self._attempts: list[_TracedAttempt] = []
         self.trace_id = f"{self._span.get_span_context().trace_id:032x}"

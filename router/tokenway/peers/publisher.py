@@ -14,12 +14,11 @@ from tokenway.peers.messages import (
     RoutingUpdate,
     target_name,
 )
-from tokenway_pipeline.clock import Clock
+from tokenway_pipeline.base.clock import Clock
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.selection import Selector
-from tokenway_pipeline.selection.booking import Booking
 from tokenway_pipeline.selection.holding import is_long_prefill
-from tokenway_pipeline.selection.placement import Placement
+from tokenway_pipeline.selection.placement import Booking, Placement
 from tokenway_pipeline.selection.sticky import Manual
 
 # An update after a quiet spell goes at once. What follows it is gathered for this long.
@@ -115,4 +114,6 @@ class PlacementPublisher:
 def _local_loads(workers: set[Worker]) -> dict[str, tuple[int, int]]:
     # One that was removed and registered again has two objects, and the new one counts.
     ordered = sorted(workers, key=lambda worker: worker.last_picked)
-    return {target_name(w): (w.load - w.peer_load, w.own_tokens - w.peer_tokens) for w in ordered}
+    return {
+        target_name(w): (w.load - w.peer_load, w.routed_tokens - w.peer_tokens) for w in ordered
+    }

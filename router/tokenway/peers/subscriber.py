@@ -14,8 +14,8 @@ from tokenway.peers.messages import (
     target_name,
 )
 from tokenway.peers.publisher import manual_policies
-from tokenway_pipeline.estimates.backlog import Charge
 from tokenway_pipeline.fleet import Fleet, Pool, Worker
+from tokenway_pipeline.fleet.backlog import Charge
 from tokenway_pipeline.selection import Selector
 
 # A charge whose end was never heard is forgotten this long after it was due.
@@ -81,7 +81,7 @@ class PlacementSubscriber:
         requests, tokens = load[0] - before[0], load[1] - before[1]
         worker.load += requests
         worker.peer_load += requests
-        worker.own_tokens += tokens
+        worker.routed_tokens += tokens
         worker.peer_tokens += tokens
         if load != (0, 0):
             self._loads[peer][worker] = load

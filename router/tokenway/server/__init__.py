@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import uvloop
 
 from tokenway.api.access import warn_if_exposed
-from tokenway.api.app import make_app
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.handlers import Handlers
-from tokenway.api.listening import listen, log_ports
+from tokenway.api.http.listening import listen, log_ports
+from tokenway.api.http.routes import make_app
 from tokenway.config import RouterConfig
 from tokenway.fleet.discovery import discover_workers
 from tokenway.fleet.registry import Registry
@@ -36,11 +36,11 @@ from tokenway.server.processes.metrics import report_to_parent
 from tokenway.server.processes.supervisor import open_processes
 from tokenway.server.scraping import serve_metrics
 from tokenway.server.tuning import keep_heap, set_up_process
-from tokenway_pipeline.admission import Admission, AdmissionCounter
 from tokenway_pipeline.dispatch.retrying import Retries
 from tokenway_pipeline.run import Pipeline
 from tokenway_pipeline.selection import Selector
 from tokenway_pipeline.traffic import Traffic
+from tokenway_pipeline.traffic.admission import Admission, AdmissionCounter
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +107,7 @@ async def open_router(
         )
         grpc_port = config.grpc_port
         if grpc_port is not None:
-            from tokenway.api.grpc_door.server import listen_grpc
+            from tokenway.api.grpc.server import listen_grpc
 
             door = listen_grpc(config, handlers, grpc_port, shared=bool(parent))
             grpc_port = await stack.enter_async_context(door)
@@ -121,12 +121,12 @@ async def open_router(
 def _make_pipeline(
     config: RouterConfig, registry: Registry, selector: Selector, parent: FromParent | None
 ) -> Pipeline:
+    admission = Admission(config.admission_settings(), parent.counter if parent else None)
     return Pipeline(
         fleet=registry,
         selector=selector,
-        traffic=Traffic(),
-        admission=Admission(config.admission_settings(), parent.counter if parent else None),
-        retries=Retries(config.retry_settings()),
+        traffic=Traffic(admission, registry),
+        retries=Retries(config.retry_settings(), registry, config.time_limits()),
         time_limits=config.time_limits(),
         strict_outputs=config.strict_outputs,
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenway.api.exchanges import OpenExchanges
-from tokenway.api.listening import Listener
+from tokenway.api.http.listening import Listener
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway_pipeline.run import Pipeline

@@ -7,12 +7,12 @@ from pkgutil import resolve_name
 
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError, did_you_mean
-from tokenway_pipeline.clock import Clock, WallClock
+from tokenway_pipeline.base.clock import Clock, WallClock
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.selection import NamedPolicy, Selector
-from tokenway_pipeline.selection.cost import Cost
 from tokenway_pipeline.selection.policies import (
     CacheAware,
+    Cost,
     LeastLoad,
     Policy,
     PowerOfTwo,

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenway.api.listening import listen
+from tokenway.api.http.listening import listen
 from tokenway.config import DEFAULT_PROMETHEUS_PORT, RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.peers import Peers

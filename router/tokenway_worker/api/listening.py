@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 from smg_grpc_proto.generated.sglang_scheduler_pb2 import GenerateRequest
 
-from tokenway.api import grpc_listening
+from tokenway.api.grpc import listening as grpc_listening
 from tokenway_worker.errors import StartupError
 from tokenway_worker.settings import WorkerSettings
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import grpc
 from msgspec import Struct, msgpack
 
-from tokenway.api.grpc_listening import address
+from tokenway.api.grpc.listening import address
 from tokenway_worker.core.job import Bootstrap
 from tokenway_worker.core.outputs import Prefilled
 from tokenway_worker.errors import RefusalError, RequestError

@@ -10,7 +10,7 @@ from lib.engine_checks import engines
 from tests.support.clusters import CHAT, COMPLETIONS, parse_events
 from tests.support.replies import add_up_chat
 from tests.support.simulators import until
-from tokenway_pipeline.estimates.kv_events import Stored
+from tokenway_pipeline.fleet.kv_events import Stored
 
 STORY = (
     "Once upon a time, in a village between the mountains and the sea, there lived a baker. " * 4

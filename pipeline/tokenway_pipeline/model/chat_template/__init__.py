@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template.discovery import Sources, find_built_in, find_sources
 from tokenway_pipeline.model.chat_template.habits import BLANK_DETAILS, observe_habits, probe_tools
 from tokenway_pipeline.model.chat_template.message_forms import give_form

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template.habits import BLANK_DETAILS, Habits, Json, Render
 from tokenway_pipeline.model.chat_template.message_forms import give_form
 

@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 from itertools import product
 
-from tokenway_pipeline.errors import FieldError
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template.habits import PROBE_NAME, Habits, Json, Render
 from tokenway_pipeline.model.chat_template.message_forms import give_form
 

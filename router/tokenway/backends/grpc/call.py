@@ -9,9 +9,9 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from tokenway.backends.transports.interface import Stream, Transport
-from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.model.packed_ids import MANY_IDS, largest
+from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish
 
 _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,

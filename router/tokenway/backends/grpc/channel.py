@@ -14,7 +14,7 @@ from tokenway.backends.grpc.call import worker_error
 from tokenway.backends.transports.grpcio import GrpcioTransport
 from tokenway.backends.transports.http2.transport import Http2Transport
 from tokenway.backends.transports.interface import Transport
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
 
 # By the names that `--grpc-transport` takes.
 TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {

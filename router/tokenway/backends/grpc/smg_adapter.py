@@ -17,11 +17,11 @@ from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
 from tokenway.backends.grpc.call import EmbedCall
 from tokenway.backends.grpc.channel import GrpcChannel
 from tokenway.backends.transports.interface import Transport
-from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest
-from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.estimates.blocks import BYTES_PER_TOKEN, pack
-from tokenway_pipeline.estimates.kv_events import Cleared, KvBatch, KvEvent, Removed, Stored
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.fleet.cache import BYTES_PER_TOKEN, pack
+from tokenway_pipeline.fleet.kv_events import Cleared, KvBatch, KvEvent, Removed, Stored
 from tokenway_pipeline.model.files import ModelFileError
+from tokenway_pipeline.ports.engine import EngineCall, EngineListener, EngineRequest
 
 MAX_ARCHIVE_BYTES = 128 << 20
 _DOWNLOAD_SECONDS = 120.0

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import aiohttp
 
 from tokenway.aiohttp_internals import push_body
-from tokenway_pipeline.engine_http import RelayListener, RelayRequest
-from tokenway_pipeline.errors import RelayedError, WorkerError
+from tokenway_pipeline.base.errors import RelayedError, WorkerError
+from tokenway_pipeline.ports.engine_http import RelayListener, RelayRequest
 
 # An abort that overtakes its request is lost, so it is sent again until the reply ends.
 _ABORT_AGAIN_SECONDS = 0.5

@@ -10,8 +10,8 @@ import aiohttp
 from tokenway.backends.address import Endpoint
 from tokenway.backends.background import BackgroundCalls
 from tokenway.backends.http.call import RelayCall, connection_error, for_worker
-from tokenway_pipeline.engine_http import RelayListener, RelayRequest
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.ports.engine_http import RelayListener, RelayRequest
 
 _CONTROL_SECONDS = 30.0
 # The engines close an idle connection after 5 s. A request sent just then would be lost.

@@ -5,13 +5,13 @@ from typing import Any
 
 from tokenway.backends.adapter import Description, positive
 from tokenway.backends.http.channel import HttpChannel, listed_loras
-from tokenway_pipeline.engine import EngineCall
-from tokenway_pipeline.engine_http import RelayListener, RelayRequest
-from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.fleet import Profile, Role
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.ports.engine import EngineCall
+from tokenway_pipeline.ports.engine_http import RelayListener, RelayRequest
 
-_FEATURES = frozenset({Feature.ENGINE_HTTP, Feature.SINGLE_HTTP})
+_FEATURES = frozenset({Feature.OPENAI_HTTP, Feature.ENGINE_HTTP, Feature.SINGLE_HTTP})
 _VLLM_OWNERS = ("vllm", "vllm-frontend-rs")
 _NO_SUCH_ROUTE = (404, 405, 501)
 _GAUGES = {

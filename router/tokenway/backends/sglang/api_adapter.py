@@ -10,10 +10,10 @@ from tokenway.backends.http.channel import HttpChannel
 from tokenway.backends.sglang import settings
 from tokenway.backends.sglang.api_call import SERVICE, GenerateCall, encode_request
 from tokenway.protos import sglang_api_pb2 as pb
-from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest, RequestKind
-from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.fleet import Profile
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.ports.engine import EngineCall, EngineListener, EngineRequest, RequestKind
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from grpc import StatusCode
 from tokenway.backends.grpc.call import GrpcCall
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos import sglang_api_pb2 as pb
-from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
-from tokenway_pipeline.errors import EngineTimeoutError, WorkerError
+from tokenway_pipeline.base.errors import EngineTimeoutError, WorkerError
+from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
 
 SERVICE = "/sglang.api.v1.SglangService/"
 _GENERATE = SERVICE + "Generate"

@@ -12,10 +12,10 @@ from tokenway.backends.sglang.grpc_call import SERVICE, GenerateCall
 from tokenway.backends.sglang.grpc_extension import read_announcement
 from tokenway.backends.sglang.grpc_requests import encode_embed_request
 from tokenway.backends.sglang.settings import launched_loras
-from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest, RequestKind
-from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.fleet import Profile
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.ports.engine import EngineCall, EngineListener, EngineRequest, RequestKind
 
 _TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS})
 

@@ -13,8 +13,8 @@ from tokenway.backends.sglang.grpc_extension import read_masks, read_outputs, wi
 from tokenway.backends.sglang.grpc_requests import encode_request
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos.worker_extension_pb2 import Outputs
-from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
 
 SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
 _GENERATE = SERVICE + "Generate"

@@ -3,9 +3,9 @@
 import msgspec
 
 from tokenway.protos import worker_extension_pb2 as ext
-from tokenway_pipeline.engine import EngineRequest, Finish, Row, Rows
-from tokenway_pipeline.features import Feature
-from tokenway_pipeline.records import replace
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.ports.engine import EngineRequest, Finish, Row, Rows
 
 _FEATURES = {
     ext.ABILITY_SEED: Feature.SEED,

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends.grpc.call import serialize_with_prompt
 from tokenway.backends.sglang.grpc_extension import encode_options
-from tokenway_pipeline.engine import EngineRequest
+from tokenway_pipeline.ports.engine import EngineRequest
 
 # Every one is written out, since an unset number reads as zero and not as its default.
 _NUMBERS = (

@@ -7,11 +7,11 @@ from typing import Any
 from tokenway.backends.adapter import Description, positive
 from tokenway.backends.http.channel import HttpChannel, listed_loras
 from tokenway.backends.sglang import settings
-from tokenway_pipeline.engine import EngineCall
-from tokenway_pipeline.engine_http import RelayListener, RelayRequest
-from tokenway_pipeline.errors import WorkerError
-from tokenway_pipeline.features import Feature
+from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.fleet import Profile
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.ports.engine import EngineCall
+from tokenway_pipeline.ports.engine_http import RelayListener, RelayRequest
 
 
 class SglangHttpAdapter:
@@ -53,7 +53,8 @@ class SglangHttpAdapter:
             role=settings.role(args),
             profile=Profile(
                 # Whether this build has the output store shows only in its replies.
-                features=frozenset(Feature) - {Feature.VLLM_HTTP},
+                features=frozenset(Feature) - {Feature.VLLM_HTTP, Feature.OPENAI_HTTP},
+                pairing="sglang http",
                 weight_version=version,
                 context_length=settings.context_length(args, max_prompt, None),
                 max_prompt_length=max_prompt,

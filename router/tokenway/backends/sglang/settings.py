@@ -6,8 +6,8 @@ from typing import Any
 from uuid import NAMESPACE_URL, uuid5
 
 from tokenway.backends.adapter import positive
-from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.fleet.features import Feature
 
 # The engine's longest prompt is this much shorter than its context.
 PROMPT_MARGIN = 6

@@ -7,9 +7,9 @@ from tokenway.backends.grpc.call import serialize_with_prompt
 from tokenway.backends.grpc.smg_adapter import SmgAdapter
 from tokenway.backends.vllm.call import SERVICE, GenerateCall
 from tokenway.backends.vllm.requests import Connector
-from tokenway_pipeline.engine import EngineCall, EngineListener, EngineRequest, RequestKind
-from tokenway_pipeline.features import Feature
 from tokenway_pipeline.fleet import Profile, Role
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.ports.engine import EngineCall, EngineListener, EngineRequest, RequestKind
 
 # The protocol does not tell the grammar backend. vLLM's default tries xgrammar first.
 _FEATURES = frozenset({Feature.SEED, Feature.MIN_TOKENS, Feature.CONSTRAINT, Feature.XGRAMMAR})

@@ -9,8 +9,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from tokenway.backends.grpc.call import GrpcCall
 from tokenway.backends.transports.interface import Transport
 from tokenway.backends.vllm.requests import Connector, encode_request
-from tokenway_pipeline.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
-from tokenway_pipeline.errors import WorkerError
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
 
 SERVICE = "/vllm.grpc.engine.VllmEngine/"
 _GENERATE = SERVICE + "Generate"

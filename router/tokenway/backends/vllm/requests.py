@@ -7,9 +7,9 @@ from zlib import crc32
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from tokenway.backends.grpc.call import serialize_with_prompt
-from tokenway_pipeline.engine import Bootstrap, EngineRequest
-from tokenway_pipeline.limits import MAX_INT32
-from tokenway_pipeline.records import replace
+from tokenway_pipeline.base.limits import MAX_INT32
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.ports.engine import Bootstrap, EngineRequest
 
 _DEFAULT_MAX_LOGPROBS = 20
 

@@ -8,8 +8,8 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from tokenway.api.responses import json_response
-from tokenway.api.workers import describe_worker
+from tokenway.api.http.bodies import json_response
+from tokenway.api.http.workers import describe_worker
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.metrics import Metrics

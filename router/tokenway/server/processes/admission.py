@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
 
-from tokenway_pipeline.admission import take_from_bucket
-from tokenway_pipeline.settings import AdmissionSettings
+from tokenway_pipeline.base.settings import AdmissionSettings
+from tokenway_pipeline.traffic.admission import take_from_bucket
 
 # While requests are queued, since another process does not say when it frees a place.
 _POLL_SECONDS = 0.002

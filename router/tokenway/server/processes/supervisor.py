@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from tokenway.api.listening import BACKLOG, local_url, log_ports
+from tokenway.api.http.listening import BACKLOG, local_url, log_ports
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.peers import Peers, open_peers

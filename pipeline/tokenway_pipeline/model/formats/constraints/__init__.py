@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenway_pipeline.engine import ConstraintKind
 from tokenway_pipeline.model.formats.constraints.call_schema import arguments_schema, calls_schema
 from tokenway_pipeline.model.formats.constraints.grammar import (
     ConstraintError,
@@ -29,6 +28,7 @@ from tokenway_pipeline.model.formats.families import REASONING_FORMATS, TOOL_FOR
 from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
 from tokenway_pipeline.model.formats.opening import Opening, Phase, read_opening
 from tokenway_pipeline.model.formats.tools import Schema, Tool
+from tokenway_pipeline.ports.engine import ConstraintKind
 
 _NEWLINES = Repeat(("\n", Repeat("\n", once=True)), once=True)
 

@@ -1,0 +1,71 @@
+"""The ways in which a request fails. Its dialect writes the error body."""
+
+from collections.abc import Mapping
+
+
+class TokenwayError(Exception):
+    """A failure that the client is told about."""
+
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
+
+
+class FieldError(TokenwayError):
+    """A field of the request is wrong, or cannot be honoured."""
+
+    def __init__(self, field: str, cause: str, *, code: str | None = None) -> None:
+        super().__init__(400, f"{field}: {cause}", param=field, code=code)
+
+
+class NoWorkerError(TokenwayError):
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message, code="no_worker_available")
+
+
+class OverloadError(TokenwayError):
+    def __init__(self, message: str) -> None:
+        super().__init__(429, message, code="overloaded")
+
+
+class WorkerError(TokenwayError):
+    """A worker refused the request (4xx), or failed to serve it (5xx)."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(
+            status, message, code="worker_refused" if status < 500 else "worker_failed"
+        )
+        self.worker_urls: list[str] = []  # the ones to avoid in another try
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether another worker might do better."""
+        return self.status in (408, 429, 500, 502, 503, 504)
+
+
+class StallError(WorkerError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(504, f"the worker sent nothing for {seconds:g} s")
+
+
+class EngineTimeoutError(WorkerError):
+    """The engine's own time limit ended a request that was waiting there. The worker is well."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(504, message)
+        self.waited = 0.0  # for a first token, with the tries before that ended like this
+
+
+class RelayedError(WorkerError):
+    """An HTTP worker's own error response, which the client gets as it is."""
+
+    def __init__(self, status: int, content: bytes, headers: Mapping[str, str]) -> None:
+        # The body stays out of the message, and so of the log: it can quote the prompt.
+        super().__init__(status, f"the worker answered with status {status}")
+        self.content = content
+        self.headers = headers

@@ -1,0 +1,45 @@
+"""The routes that are only relayed, to single HTTP workers."""
+
+from tokenway_pipeline.dialects.dialect import Dialect
+from tokenway_pipeline.preparation.generation import Task
+from tokenway_pipeline.preparation.schemas import Body
+from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
+
+
+class EngineBody(Body):
+    """Passed on to an HTTP worker, which knows its other fields."""
+
+    model: str | None = None
+
+
+class Passthrough(Dialect[EngineBody]):
+    task = Task.RELAY_ONLY
+    schemas = (EngineBody,)
+
+    def __init__(
+        self,
+        path: str,
+        summary: str,
+        lora_spelling: LoraSpelling = LoraSpelling.NOWHERE,
+        *,
+        streams: bool = False,
+        only_on_sglang: bool = False,
+    ) -> None:
+        self.path, self.summary, self.streams = path, f"{summary}, on an HTTP worker", streams
+        self.relay = RelayRules()
+        self.relay.lora_spelling, self.relay.only_on_sglang = lora_spelling, only_on_sglang
+
+
+PASSTHROUGH = (
+    Passthrough("/encode", "SGLang's embeddings", LoraSpelling.LORA_PATH, only_on_sglang=True),
+    Passthrough("/v1/classify", "Classify"),
+    Passthrough("/v1/rerank", "Rerank"),
+    Passthrough("/v1/score", "Score"),
+    Passthrough("/v1/responses", "OpenAI's responses", streams=True),
+    Passthrough("/v1/messages", "Anthropic's messages", LoraSpelling.MODEL, streams=True),
+    Passthrough(
+        "/v1/messages/count_tokens",
+        "Count the tokens of Anthropic's messages",
+        LoraSpelling.IRRELEVANT,
+    ),
+)

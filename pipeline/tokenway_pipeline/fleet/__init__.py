@@ -1,0 +1,187 @@
+"""The workers, as selection sees them. The router keeps them current."""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+from tokenway_pipeline.fleet.backlog import Backlog, SpeedMeter
+from tokenway_pipeline.fleet.cache import CacheModel
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.fleet.health import Health
+from tokenway_pipeline.model import Model
+from tokenway_pipeline.ports.engine import Backend, SamplingDefaults
+from tokenway_pipeline.ports.engine_http import RelayBackend
+
+PLACEHOLDER_MODEL = "default"  # what SGLang's clients send when they do not care
+_LOOKS_UP_LORAS = frozenset({Feature.LORA_PATH, Feature.SGLANG_OR_VLLM_HTTP})
+
+
+class Role(StrEnum):
+    REGULAR = "regular"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """What a worker said about itself when it was last asked."""
+
+    features: frozenset[Feature] = frozenset()
+    weight_version: str | None = None
+    # The ids at which the engine stops by itself.
+    eos_ids: frozenset[int] = frozenset()
+    # What the engine's own HTTP server would use for the numbers that a request leaves out.
+    sampling_defaults: SamplingDefaults = field(default_factory=dict)
+    context_length: int | None = None
+    max_prompt_length: int | None = None
+    bootstrap_port: int | None = None
+    dp_size: int = 1
+    cache_tokens: int | None = None  # of each rank
+    prefill_batch: int | None = None  # the tokens that it prefills in one step
+    embeds: bool = False  # whether it makes embeddings, and so generates nothing
+    # What a request calls each LoRA adapter, by its name. None where LoRA is not turned on.
+    loras: Mapping[str, str] | None = None
+    pairing: str = (
+        ""  # equal for two workers that can be a pair: their engine, protocol and connector
+    )
+    pairs_in_sequence: bool = False  # whether decode starts only when prefill has finished
+    # The names that it takes as `model`, beside adapters'. Empty if it takes any.
+    model_names: tuple[str, ...] = ()
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    """An engine process, or one data-parallel rank of it."""
+
+    url: str
+    host: str
+    role: Role
+    backend: Backend | RelayBackend
+    relays: bool  # whether it takes the client's body, and not tokens
+    health: Health
+    dp_rank: int | None = None
+    profile: Profile = field(default_factory=Profile)
+    load: int = 0  # engine requests in flight from this process and its peers
+    last_picked: int = 0  # the number of the selection that last chose it
+    routed_tokens: int = field(default=0, init=False)  # in the prompts of those requests
+    # The parts of those two that come from other processes and replicas.
+    peer_load: int = field(default=0, init=False)
+    peer_tokens: int = field(default=0, init=False)
+    # What its last load report showed beyond all those requests.
+    other_requests: int = field(default=0, init=False)
+    other_tokens: int = field(default=0, init=False)
+    # Of all the prompts that it has run, by its own report.
+    prompt_tokens: int = field(default=0, init=False)
+    cached_tokens: int = field(default=0, init=False)
+    cache: CacheModel = field(default_factory=CacheModel, init=False)
+    backlog: Backlog = field(default_factory=Backlog, init=False)
+
+    @property
+    def requests(self) -> int:
+        return self.load + self.other_requests
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.routed_tokens + self.other_tokens
+
+    @property
+    def healthy(self) -> bool:
+        return self.health.routable
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    """The workers that serve one model."""
+
+    name: str
+    model: Model | None = None  # None where every worker tokenizes for itself
+    # These three are set by `set_workers`.
+    workers: list[Worker] = field(default_factory=list, init=False)
+    token_workers: list[Worker] = field(default_factory=list, init=False)
+    relay_workers: list[Worker] = field(default_factory=list, init=False)
+    prefill_speed: SpeedMeter = field(default_factory=SpeedMeter)
+    aliases: frozenset[str] = frozenset()  # the other names that its workers give
+
+    def set_workers(self, workers: list[Worker]) -> None:
+        self.workers = workers
+        self.token_workers = [worker for worker in workers if not worker.relays]
+        self.relay_workers = [worker for worker in workers if worker.relays]
+
+    def has_rival(self, worker: Worker) -> bool:
+        """Whether selection can ever have a choice between this worker and another."""
+        decodes = worker.role is Role.DECODE
+        return len(self.workers) > 1 and any(
+            other is not worker and (other.role is Role.DECODE) == decodes for other in self.workers
+        )
+
+    def has_embedder(self) -> bool:
+        return any(worker.profile.embeds for worker in self.workers)
+
+    def lora_names(self) -> list[str]:
+        return sorted({name for worker in self.workers for name in worker.profile.loras or ()})
+
+    def workers_with(self, loras: Set[str]) -> list[Worker]:
+        """Those that list these adapters. Where none does, those that refuse an unknown name
+        themselves: they may have loaded it a moment ago, or reload it on demand."""
+        listing = [w for w in self.workers if w.profile.loras and loras <= w.profile.loras.keys()]
+        roles = {worker.role for worker in listing}
+        return listing + [
+            worker
+            for worker in self.workers
+            if worker.role not in roles and _LOOKS_UP_LORAS & worker.profile.features
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    """What a request's `model` can mean."""
+
+    pools: Mapping[str, Pool]
+    # Each name that was ever served, to its pool's. A variant is an adapter, or a further model
+    # that a server lists: the rest of its pool cannot stand in for it.
+    served_models: Mapping[str, str]
+    served_variants: Mapping[str, str]
+    strict_names: bool  # whether the only model refuses names that are not its own
+
+
+class Fleet(Protocol):
+    @property
+    def pools(self) -> Mapping[str, Pool]:
+        """By model name."""
+
+
+class LiveFleet(Fleet, Protocol):
+    """One whose workers can be asked."""
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    async def confirm(self, worker: Worker, since: float) -> None:
+        """Returns when the worker has said, after that time, what it serves. That can take it
+        out of its pool. Raises `WorkerError`."""
+
+
+def split_by_role(workers: Iterable[Worker]) -> tuple[list[Worker], list[Worker]]:
+    """The workers at which a job can start, and the decode workers. A pair is of one kind."""
+    entries, regular = list(workers), Role.REGULAR
+    paired = [worker for worker in entries if worker.role is not regular]
+    if not paired:
+        return entries, []
+    decodes = [worker for worker in paired if worker.role is Role.DECODE]
+    kinds, prefill = {worker.profile.pairing for worker in decodes}, Role.PREFILL
+    starts = [
+        w
+        for w in entries
+        if w.role is regular or (w.role is prefill and w.profile.pairing in kinds)
+    ]
+    return starts, decodes
+
+
+def can_serve(
+    workers: Iterable[Worker], features: Iterable[Feature] = (), *, healthy: bool = False
+) -> bool:
+    """Whether these hold a regular worker, or both halves of a pair, with all the features."""
+    wanted = frozenset(features)
+    able = [w for w in workers if wanted <= w.profile.features and (w.healthy or not healthy)]
+    return bool(split_by_role(able)[0])

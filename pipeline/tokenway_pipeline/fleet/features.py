@@ -1,0 +1,33 @@
+"""Abilities that only some workers have."""
+
+from enum import Enum
+
+_EXTENDED = "an http:// SGLang worker, or a grpc:// worker that announces Tokenway's {} extension"
+
+
+class Feature(Enum):
+    """The value says which workers have it, for the error that a client gets without one."""
+
+    CONSTRAINT = "a worker that has a tokenizer (not started with --skip-tokenizer-init)"
+    MIN_TOKENS = "a worker with a tokenizer (not started with --skip-tokenizer-init)"
+    XGRAMMAR = "a worker with a tokenizer, whose grammar backend is xgrammar or llguidance"
+    LLGUIDANCE = "a worker with a tokenizer, whose grammar backend is llguidance"
+    DEFERRED_GRAMMAR = "a worker that holds a grammar back until the reasoning ends"
+    ENGINE_HTTP = "an http:// worker"
+    OPENAI_HTTP = "an http:// worker with OpenAI's API, and none of SGLang's own"
+    SGLANG = "an SGLang worker"
+    SGLANG_HTTP = "an http:// SGLang worker"
+    VLLM_HTTP = "an http:// vLLM worker"
+    SGLANG_OR_VLLM_HTTP = "an http:// SGLang or vLLM worker"
+    SEED = "a grpc:// vLLM worker, " + _EXTENDED.format("seed")
+    ROUTED_EXPERTS = _EXTENDED.format("routed-experts")
+    INDEXER_TOPK = _EXTENDED.format("indexer top-k")
+    SAMPLING_MASK = _EXTENDED.format("sampling-mask")
+    HIDDEN_STATES = _EXTENDED.format("hidden-states")
+    OUTPUT_STORE = "a single worker, not a pair: " + _EXTENDED.format("output-store")
+    LORA_PATH = "an SGLang worker, which looks up an adapter's name itself"
+    SINGLE_HTTP = "a single http:// worker, not a pair"
+
+
+# What no prefill/decode pair can do, whatever its workers announce.
+SINGLE_WORKER_FEATURES = frozenset({Feature.OUTPUT_STORE, Feature.SINGLE_HTTP})

@@ -1,0 +1,82 @@
+"""Whether a worker should get requests: the probes' verdict, and what its requests showed."""
+
+import asyncio
+from time import perf_counter
+
+from tokenway_pipeline.base.settings import BreakerSettings
+
+_LONGEST_PAUSE_FACTOR = 32
+
+
+class Health:
+    """One for each engine process, shared by its data-parallel ranks."""
+
+    def __init__(self, breaker: BreakerSettings | None) -> None:
+        self._breaker = breaker
+        self._answers_probes = False
+        self._ejected = False
+        self._pause = 0.0
+        self._next_trial = 0.0
+        self._passed_trials = 0
+        self._last_failure = 0.0
+        self.routable = False
+        self.failures = 0  # of requests, in a row
+        self.heard = 0.0  # when it last sent output
+        # Another model can have taken its port if it was in doubt after it was last described.
+        self.described = 0.0
+        self.doubted = 0.0
+        self.suspected = asyncio.Event()  # asks for a probe now
+
+    @property
+    def answers_probes(self) -> bool:
+        return self._answers_probes
+
+    def set_probe_verdict(self, alive: bool) -> None:
+        if alive and not self._answers_probes:
+            # It was down and is back, which explains the requests that failed.
+            self._ejected, self.failures, self._next_trial = False, 0, 0.0
+        self._answers_probes = alive
+        self._update()
+
+    def may_take_trial(self, *, despite_probes: bool = False) -> bool:
+        if self._breaker is None or not (self._answers_probes or despite_probes):
+            return False
+        return perf_counter() >= self._next_trial
+
+    def begin_request(self) -> bool:
+        """Whether this request is a trial. The next one then waits for its result, or a pause."""
+        if self.routable or self._breaker is None:
+            return False
+        self._next_trial = perf_counter() + (self._pause or self._breaker.first_pause)
+        return True
+
+    def passed_trial(self) -> None:
+        self._next_trial = 0.0
+        self._passed_trials += 1
+        if self._breaker and self._passed_trials >= self._breaker.successes_to_restore:
+            self._ejected, self.failures = False, 0
+            self._update()
+        if not self._answers_probes:
+            self.suspected.set()
+
+    def succeeded(self) -> None:
+        self.failures = 0
+
+    def failed(self, *, trial: bool) -> None:
+        """For the worker's own faults. A client's error never comes here."""
+        now, breaker = perf_counter(), self._breaker
+        if breaker and not self._ejected and now - self._last_failure > breaker.window:
+            self.failures, self._pause = 0, 0.0
+        self.failures += 1
+        self._last_failure = self.doubted = now
+        self.suspected.set()
+        if breaker and (
+            trial or (self.failures >= breaker.failures_to_eject and not self._ejected)
+        ):
+            longest = breaker.first_pause * _LONGEST_PAUSE_FACTOR
+            self._pause = min(2 * self._pause or breaker.first_pause, longest)
+            self._next_trial, self._passed_trials, self._ejected = now + self._pause, 0, True
+            self._update()
+
+    def _update(self) -> None:
+        self.routable = self._answers_probes and not self._ejected

@@ -1,0 +1,1 @@
+"""What the pipeline needs from the process around it, which implements these protocols."""

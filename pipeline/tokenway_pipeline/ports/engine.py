@@ -1,0 +1,177 @@
+"""What goes to an engine and what comes back, in a form that belongs to no engine."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal, Protocol
+
+from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.records import Record, replace
+from tokenway_pipeline.base.trace_context import TraceContext
+
+ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
+# The logprobs of some candidates at one position, and those candidates' ids.
+Row = tuple[list[float], list[int]]
+
+
+class Constraint(Record):
+    kind: ConstraintKind
+    text: str
+
+
+class RequestKind(StrEnum):
+    """An engine's own server has a set of sampling defaults for each."""
+
+    CHAT = "chat"
+    COMPLETION = "completion"
+    NATIVE = "native"  # the engine's own API, which takes ids
+
+
+# By the names of `Sampling`'s numbers.
+SamplingDefaults = Mapping[RequestKind, Mapping[str, float]]
+
+
+class Sampling(Record):
+    """A number that the client left out is neutral until a worker's defaults are applied."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+    max_new_tokens: int | None  # None runs to the end of the context
+    min_new_tokens: int
+    ignore_eos: bool
+    stop_token_ids: Sequence[int]
+    logit_bias: Mapping[str, float]
+    constraint: Constraint | None
+    custom_params: Mapping[str, Any] | None
+    require_reasoning: bool
+    seed: int | None
+    from_client: Set[str] = frozenset()  # the names of the numbers that the client set
+    kind: RequestKind | None = None  # None takes no defaults
+
+    def with_defaults(self, defaults: SamplingDefaults) -> "Sampling":
+        if self.kind is None or not (numbers := defaults.get(self.kind)):
+            return self
+        return replace(self, **{n: numbers[n] for n in numbers if n not in self.from_client})
+
+
+class LogprobOptions(Record):
+    prompt_start: int | None = None  # None asks for no prompt logprobs
+    top: int = 0
+    token_ids: Sequence[int] = ()
+
+
+class Extras(Record):
+    """What a trainer asks for beyond tokens and logprobs."""
+
+    routed_experts_start: int | None
+    indexer_topk: bool
+    hidden_states: Literal["all", "last"] | None
+    sampling_mask: Literal["selected", "support"] | None
+    via_store: bool
+
+    @property
+    def has_rows(self) -> bool:
+        """Rows come only with the engine's last message."""
+        return bool(
+            self.routed_experts_start is not None or self.indexer_topk or self.hidden_states
+        )
+
+
+class Bootstrap(Record):
+    """Where the decode leg of a pair finds the prefill leg's KV cache."""
+
+    host: str
+    port: int
+    room: int
+
+
+class EngineRequest(Record):
+    id: str
+    prompt_ids: Sequence[int]
+    sampling: Sampling
+    logprobs: LogprobOptions | None
+    extras: Extras | None
+    stop_strings: Sequence[str]  # only where the engine must stop by itself
+    stream_interval: int | None  # None leaves the engine's own
+    bootstrap: Bootstrap | None
+    dp_rank: int | None
+    lora: str | None = None  # the adapter, as this worker's requests name it
+    embeds: bool = False  # whether it asks for the prompt's vector, and not for tokens
+    trace: TraceContext = ()  # goes as the call's metadata
+    handoff: str | None = None  # for a leg that follows another: that one's `Finish.handoff`
+
+
+@dataclass(slots=True)
+class Logprobs:
+    """Parallel columns, one entry for each position. A prompt's first value is None."""
+
+    values: Sequence[float | None]
+    ids: list[int]
+    top: list[Row] = field(default_factory=list)
+    selected: list[Row] = field(default_factory=list)  # for `LogprobOptions.token_ids`
+    masks: list[Row] = field(default_factory=list)  # for `Extras.sampling_mask`
+
+    def first(self, count: int) -> "Logprobs":
+        rows = (self.top[:count], self.selected[:count], self.masks[:count])
+        return Logprobs(self.values[:count], self.ids[:count], *rows)
+
+
+class Rows(Record):
+    """A tensor with a row for each position from `start` on, in 4-byte numbers."""
+
+    start: int
+    shape: Sequence[int]
+    data: bytes
+
+
+class Finish(Record):
+    reason: Literal["stop", "length", "abort"]
+    matched: int | str | None = None
+    # The engine's own count, where it gave one: a check on the tokens that arrived.
+    completion_tokens: int | None = None
+    # By their names in `meta_info`.
+    rows: Mapping[str, Rows] | None = None
+    store_ref: Mapping[str, Any] | None = None
+    embedding: Sequence[float] | None = None
+    handoff: str = ""  # where prefill left its KV cache, in the engine's own terms
+
+
+class EngineListener(Protocol):
+    """Receives one engine request's output. Exactly one of `on_finish` and `on_error` is last."""
+
+    def on_prompt(
+        self, cached_tokens: int, logprobs: Logprobs | None, weight_version: str | None
+    ) -> None:
+        """News about the prompt. It can come more than once, and after tokens."""
+
+    def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None: ...
+
+    def on_finish(self, finish: Finish) -> None: ...
+
+    def on_error(self, error: WorkerError) -> None: ...
+
+
+class EngineCall(Protocol):
+    """A request that is running on an engine."""
+
+    def cancel(self) -> None:
+        """Stop the work and hear nothing more."""
+
+    def abort(self) -> None:
+        """Stop the work, and go on listening for the engine's last message."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class Backend(Protocol):
+    """Speaks one engine protocol to one worker."""
+
+    def generate(self, request: EngineRequest, listener: EngineListener) -> EngineCall:
+        """Start the request. The listener is never called before this returns."""

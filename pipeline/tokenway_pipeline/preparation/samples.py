@@ -1,0 +1,113 @@
+"""Turns a `Generation` into samples. Every `Sample` is made here."""
+
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.fleet import can_serve
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.model import Model
+from tokenway_pipeline.ports.engine import Constraint
+from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.chat_constraints import settle_constraint
+from tokenway_pipeline.preparation.chat_output import (
+    markers_to_keep,
+    plan_parsing,
+    read_prompt_tail,
+)
+from tokenway_pipeline.preparation.conversation import with_template_fields
+from tokenway_pipeline.preparation.extras import read_extras, settle_logprobs
+from tokenway_pipeline.preparation.generation import (
+    ChatPrompt,
+    Generation,
+    RawPrompt,
+    SampleOptions,
+)
+from tokenway_pipeline.preparation.pools import Target, for_each_prompt
+from tokenway_pipeline.preparation.prepared import Parsing, Sample
+from tokenway_pipeline.preparation.prompts import Prompt, read_prompt
+from tokenway_pipeline.preparation.rendering import render_chat
+from tokenway_pipeline.preparation.sampling import for_sample, read_sampling, read_stops
+from tokenway_pipeline.preparation.tools import read_offer
+
+
+def make_samples(
+    generation: Generation, target: Target, audit: Audit, *, embeds: bool
+) -> list[Sample]:
+    model, trainer = target.model, generation.trainer_fields
+    loras = for_each_prompt(target.loras, len(generation.prompts))
+    samples: list[Sample] = []
+    settled = None
+    for prompt_index, asked in enumerate(generation.prompts):
+        options, parsing, markers = generation.options[prompt_index], None, tuple[str, ...]()
+        if isinstance(asked, ChatPrompt):
+            prompt, options, parsing = _prepare_chat(asked, options, target, audit)
+            markers = markers_to_keep(parsing, model)
+        else:
+            prompt = _read_raw(asked, model)
+        length = len(prompt.ids)
+        logprobs = options.logprobs and settle_logprobs(options.logprobs, length, model, audit)
+        options.length.check(length, model)
+        extras = read_extras(trainer, options.sampling, length, audit) if trainer else None
+        if options is not settled:  # The prompts of a batch often share theirs.
+            settled = options
+            seeded = _with_possible_seed(options, target, audit)
+            sampling = read_sampling(seeded, generation.kind, model, audit)
+            stops = read_stops(options, model, markers)
+        first, ids = len(samples), generation.sample_ids
+        samples += [
+            Sample(
+                id=ids[first + index] if ids else generation.id,
+                index=first + index,
+                prompt_index=prompt_index,
+                pool=target.pool,
+                model=model,
+                routing_key=target.routing_key,
+                prompt_ids=prompt.ids,
+                prompt_text=prompt.text,
+                sampling=for_sample(sampling, index),
+                stops=stops,
+                logprobs=logprobs,
+                extras=extras,
+                stream_interval=options.stream_interval,
+                needs=audit.needs,
+                lora=loras[prompt_index],
+                embeds=embeds,
+                parsing=parsing,
+            )
+            for index in range(options.sampling.n)
+        ]
+    return samples
+
+
+def _read_raw(raw: RawPrompt, model: Model) -> Prompt:
+    return read_prompt(raw.given, raw.field, model, add_special_tokens=raw.add_special_tokens)
+
+
+def _prepare_chat(
+    chat: ChatPrompt, options: SampleOptions, target: Target, audit: Audit
+) -> tuple[Prompt, SampleOptions, Parsing | None]:
+    """The options come back with the one constraint that the chat's tools and format make."""
+    model, conversation = target.model, chat.conversation
+    offer, raw = read_offer(conversation), chat.rendered
+    if raw is None:
+        conversation = with_template_fields(conversation, model, audit)
+        text = render_chat(conversation, offer, model.chat_template, audit)
+        raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
+    prompt = _read_raw(raw, model)
+    tail, parallel, constraint = read_prompt_tail(prompt, model), chat.parallel_tool_calls, None
+    if settled := settle_constraint(options.constraints, offer, parallel, tail, target, audit):
+        field, constraint = settled
+        options = replace(
+            options,
+            constraints={field: Constraint(constraint.kind, constraint.text)},
+            require_reasoning=constraint.require_reasoning,
+        )
+    return prompt, options, plan_parsing(chat, offer, tail, constraint, model, audit)
+
+
+def _with_possible_seed(options: SampleOptions, target: Target, audit: Audit) -> SampleOptions:
+    if options.seed is None or not options.seed_is_optional:
+        return options
+    if can_serve(target.pool.token_workers, [Feature.SEED, *audit.needs.values()], healthy=True):
+        audit.need("seed", Feature.SEED)
+        return options
+    audit.warn("seed", "ignored, since the worker takes no seed")
+    return replace(options, seed=None)

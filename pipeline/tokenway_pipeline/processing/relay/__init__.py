@@ -1,1 +1,0 @@
-"""Passes on the reply of a worker that writes it itself."""

@@ -1,0 +1,94 @@
+"""What a dialect implements to write its replies."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar, cast
+
+from tokenway_pipeline.model.formats import Content, Piece
+from tokenway_pipeline.ports.engine import Finish, Logprobs, Rows
+from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.processing.parsing import SampleParser
+
+
+class SampleWriter(ABC):
+    """Gathers one sample's output. A stream takes what is there after each chunk, and a whole
+    reply takes it once, so the two cannot differ. The sink keeps the attributes current."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self.cached_tokens = 0
+        self.completion_tokens = 0
+        self.arrived_ids = array("I")  # from every attempt; those past that count were dropped
+        self.weight_version: str | None = None
+        self.prompt_logprobs: Logprobs | None = None
+        self.resumed = 0
+        self.parser: SampleParser | None = None
+        self.finish: Finish | None = None
+
+    @abstractmethod
+    def add(self, pieces: Sequence[Piece], ids: list[int], logprobs: Logprobs | None) -> None:
+        """The pieces can lag behind the ids. In a whole reply they all come with the last call."""
+
+    def add_as_events(
+        self, pieces: Sequence[Piece], ids: list[int], logprobs: Logprobs | None
+    ) -> bytes:
+        """Called for each token of a stream, so a writer may have a shorter way."""
+        self.add(pieces, ids, logprobs)
+        return self.events()
+
+    def add_tensors(  # noqa: B027
+        self, tensors: Mapping[str, Rows], store_ref: Mapping[str, Any] | None
+    ) -> None:
+        """For an API in which a trainer can ask for them."""
+
+    def close(self, finish: Finish) -> None:
+        self.finish = finish
+
+    @abstractmethod
+    def events(self) -> bytes:
+        """The stream's bytes for what was added since the last call. Can be empty.
+
+        Once it gives any, the sample cannot start afresh. So opening events wait for this call.
+        """
+
+    @property
+    def ends_with_calls(self) -> bool:
+        """Whether the model ended its turn to wait for the results of tool calls."""
+        has_stopped = self.finish is not None and self.finish.reason == "stop"
+        return has_stopped and self.parser is not None and self.parser.calls_complete
+
+    def reasoning_tokens(self) -> int | None:
+        """Of a finished sample. None where its output is not searched for reasoning."""
+        if self.parser is None:
+            return None
+        return self.parser.reasoning_tokens(self.arrived_ids[: self.completion_tokens])
+
+
+def plain_text(pieces: Sequence[Piece]) -> str:
+    """Output that is not parsed comes as one piece of content, or none."""
+    return cast(Content, pieces[0]).text if pieces else ""
+
+
+WriterT = TypeVar("WriterT", bound=SampleWriter)
+
+
+class ReplyWriter(ABC, Generic[WriterT]):
+    """Puts the samples of one request together."""
+
+    def __init__(self) -> None:
+        self.samples: dict[int, WriterT] = {}  # by index
+
+    def in_order(self) -> list[WriterT]:
+        return list(map(self.samples.__getitem__, range(len(self.samples))))
+
+    @abstractmethod
+    def sample_writer(self, sample: Sample) -> WriterT: ...
+
+    @abstractmethod
+    def body(self) -> bytes:
+        """The whole reply."""
+
+    def closing_events(self) -> bytes:
+        """What follows the last sample's events."""
+        return b""

@@ -1,1 +1,0 @@
-"""The requests and replies of the HTTP routes, as pydantic models."""

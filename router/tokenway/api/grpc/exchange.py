@@ -1,0 +1,181 @@
+"""One call of Generate or Chat, as the pipeline's client."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+
+import grpc
+from google.protobuf.message import Message
+
+from tokenway.api.grpc.calls import Context, as_metadata, fail, read_request
+from tokenway.api.grpc.dialect import MessageDialect
+from tokenway.api.grpc.relayed import RelayedReply
+from tokenway.api.warnings import shown_warnings
+from tokenway.observability.logs import REQUEST_ID_HEADER
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_pipeline.base.errors import TokenwayError
+
+_QUICK_BYTES = 1 << 16
+_FIRST_CHOICE_ONLY = "n: an http:// worker streams the rows of the first choice alone, and flat"
+
+
+class GrpcExchange:
+    def __init__(
+        self, context: Context, headers: Mapping[str, str], dialect: MessageDialect
+    ) -> None:
+        self.headers = headers
+        self.status = 200
+        self._context = context
+        self.dialect = dialect
+        self._is_stream = dialect.streams
+        self._queue = MessageQueue(self._write)
+        self._metadata: dict[str, str] | None = {}  # None once it is sent
+        self._id = ""
+        self._warnings: list[str] = []
+        self._relayed: RelayedReply | None = None
+        self._body: bytes | Iterator[bytes] | None = None
+        self._is_small = True
+
+    def identify(self, request_id: str) -> None:
+        self.set_head(200, {REQUEST_ID_HEADER: request_id})
+
+    async def read(self) -> bytes:
+        return await read_request(self._context)
+
+    def begin(self, reply_id: str, warnings: Sequence[str], *, is_stream: bool) -> None:
+        assert self.dialect.request is not None
+        self._id, self._warnings = reply_id, [*self.dialect.request.warnings, *warnings]
+
+    def set_head(self, status: int, headers: Mapping[str, str]) -> None:
+        if self._metadata is not None:
+            self._metadata |= as_metadata(headers)
+
+    def send(self, body: bytes | Iterator[bytes], length: int | None = None) -> None:
+        self._body, self._is_small = body, length is not None and length < _QUICK_BYTES
+
+    def comment_if_idle(self) -> None:
+        """gRPC's pings keep a connection alive."""
+
+    def stream(self, events: bytes) -> bool:
+        if not self._is_stream:
+            raise TokenwayError(502, "the worker streamed a reply that was asked for whole")
+        if self._is_own():
+            self._queue.put(events)
+        else:
+            self._put(self._relayed_reply().chunks(events))
+        return self._queue.has_room
+
+    def end_stream(self, events: bytes) -> None:
+        self.stream(events)
+
+    def when_drained(self, callback: Callable[[], None]) -> None:
+        self._queue.when_drained(callback)
+
+    async def respond(self, error: TokenwayError | None) -> None:
+        """Returns once the messages are written, so that a shutdown waits for a slow reader."""
+        if error is None:
+            try:
+                await self._complete()
+            except TokenwayError as failure:
+                error, self.status = failure, failure.status
+        await self._queue.until_drained()
+        if error is not None:
+            await self._open()
+            request = self.dialect.request
+            fail(self._context, error, request.own_name if request else str)
+
+    def close(self) -> None:
+        self._queue.close()
+
+    async def _complete(self) -> None:
+        body, self._body = self._body, None
+        if self._is_own():
+            if isinstance(body, bytes):
+                self._queue.put(body)
+        elif body is None:
+            self._put(self._relayed_reply().closing_chunks())
+        else:
+            pieces = [body] if isinstance(body, bytes) else body
+            read = self._relayed_reply().whole
+            # A long one would hold up every other client's tokens.
+            reply = read(pieces) if self._is_small else await asyncio.to_thread(read, pieces)
+            chunks = (pb.Chunk(choice=choice) for choice in reply.choices)
+            self._put([*chunks, pb.Chunk(usage=reply.usage)] if self._is_stream else [reply])
+
+    def _is_own(self) -> bool:
+        """Whether the output comes from our writer, and not from an HTTP worker."""
+        return self.dialect.reply is not None and bool(self.dialect.reply.samples)
+
+    def _relayed_reply(self) -> RelayedReply:
+        if self._relayed is None:
+            request = self.dialect.request
+            assert request is not None
+            self._relayed = RelayedReply(request)
+            is_streamed_chat = request.is_chat and self._is_stream
+            if is_streamed_chat and request.asks_for_rows and request.samples_per_prompt > 1:
+                self._warnings.append(_FIRST_CHOICE_ONLY)
+        return self._relayed
+
+    def _put(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self._queue.put(message.SerializeToString())
+
+    async def _write(self, message: bytes) -> None:
+        await self._context.write(await self._open() + message)
+
+    async def _open(self) -> bytes:
+        """Sends the metadata, once. Gives the fields that `Reply` and `Chunk` both begin with."""
+        metadata, self._metadata = self._metadata, None
+        if metadata is None:
+            return b""
+        await self._context.send_initial_metadata(tuple(metadata.items()))
+        warnings = shown_warnings(self.dialect.path, self._warnings)
+        return pb.Reply(id=self._id, warnings=warnings).SerializeToString()
+
+
+_HIGH_WATER_BYTES = 1 << 16
+
+
+class MessageQueue:
+    def __init__(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        self._write = write
+        self._messages: deque[bytes] = deque()
+        self._bytes = 0
+        self._writer: asyncio.Task[None] | None = None
+        self._waiting: list[Callable[[], None]] = []
+        self._is_closed = False
+
+    @property
+    def has_room(self) -> bool:
+        return self._bytes < _HIGH_WATER_BYTES
+
+    def put(self, message: bytes) -> None:
+        if not self._is_closed:
+            self._messages.append(message)
+            self._bytes += len(message)
+            self._writer = self._writer or asyncio.create_task(self._write_all())
+
+    def when_drained(self, callback: Callable[[], None]) -> None:
+        self._waiting.append(callback)
+
+    async def until_drained(self) -> None:
+        if self._writer is not None:
+            await self._writer
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._writer is not None:
+            self._writer.cancel()
+
+    async def _write_all(self) -> None:
+        try:
+            while self._messages:
+                await self._write(self._messages[0])
+                self._bytes -= len(self._messages.popleft())
+        except grpc.aio.BaseError:  # The client has left, so the call is about to be cancelled.
+            self._is_closed = True
+            return
+        self._writer = None
+        waiting, self._waiting = self._waiting, []
+        for callback in waiting:
+            callback()

@@ -1,0 +1,89 @@
+"""Serves the methods of `tokenway.v1.Inference` on the door's port."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import grpc
+from google.protobuf.message import Message
+
+from tokenway.api.grpc.calls import Context, guarded, read_request
+from tokenway.api.grpc.dialect import MessageDialect
+from tokenway.api.grpc.exchange import GrpcExchange
+from tokenway.api.grpc.listening import bind_server
+from tokenway.api.grpc.parsing import parse_request
+from tokenway.api.grpc.standard import SERVICE, add_health, add_reflection
+from tokenway.api.handlers import Handlers
+from tokenway.api.http.controls import AbortBody
+from tokenway.config import RouterConfig
+from tokenway.config.options import ConfigError
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_pipeline.dialects import DIALECTS
+from tokenway_pipeline.dialects.openai.chat import ChatDialect
+from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
+
+# For the statuses of the calls that have just ended.
+_FAREWELL_SECONDS = 0.5
+
+
+@asynccontextmanager
+async def listen_grpc(
+    config: RouterConfig, handlers: Handlers, port: int, *, shared: bool = False
+) -> AsyncIterator[int]:
+    """Gives the port. With `shared`, other processes may listen on it too."""
+    try:
+        server, port = bind_server(
+            config.host,
+            port,
+            _credentials(config),
+            max_message_bytes=config.max_payload_size,
+            shared=shared,
+        )
+    except OSError as error:
+        raise ConfigError(f"--grpc-port: {error}") from None
+    add_inference(server, handlers, config)
+    add_health(server, handlers.status.is_ready)
+    add_reflection(server, config.api_key)
+    await server.start()
+    try:
+        yield port
+    finally:
+        await server.stop(_FAREWELL_SECONDS)
+
+
+def _credentials(config: RouterConfig) -> grpc.ServerCredentials | None:
+    if not config.server_cert_path:
+        return None
+    chain = Path(config.server_cert_path).read_bytes()
+    key = Path(config.server_key_path).read_bytes() if config.server_key_path else chain
+    return grpc.ssl_server_credentials([(key, chain)])
+
+
+# By method: the HTTP route that it mirrors, and its request.
+_MIRRORED: Mapping[str, tuple[str, type[Message]]] = {
+    "Generate": (GenerateDialect.path, pb.GenerateRequest),
+    "Chat": (ChatDialect.path, pb.ChatRequest),
+}
+
+
+def add_inference(server: grpc.aio.Server, handlers: Handlers, config: RouterConfig) -> None:
+    async def infer(name: str, stream: bool, context: Context, headers: Mapping[str, str]) -> None:
+        path, kind = _MIRRORED[name]
+        client = GrpcExchange(context, headers, MessageDialect(DIALECTS[path], kind, stream=stream))
+        try:
+            await handlers.inference[path].answer(client)
+        finally:
+            client.close()
+
+    async def abort(context: Context, _: Mapping[str, str]) -> None:
+        request = parse_request(await read_request(context), pb.AbortRequest)
+        body = AbortBody(rid=request.rid, abort_all=request.abort_all)
+        reply = pb.AbortReply(aborted=await handlers.controls.abort_some(body))
+        await context.write(reply.SerializeToString())
+
+    methods = {"Abort": guarded(abort, config.admin_api_key or config.api_key)}
+    for name in _MIRRORED:
+        methods[name] = guarded(partial(infer, name, False), config.api_key)
+        methods[f"{name}Stream"] = guarded(partial(infer, name, True), config.api_key)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])

@@ -1,1 +1,0 @@
-"""The gRPC front door: the `tokenway.v1` service, around the same pipeline as the HTTP routes."""

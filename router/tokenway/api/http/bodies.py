@@ -1,0 +1,109 @@
+"""JSON bodies in and out, and the one place where an exception becomes an error response."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tokenway.aiohttp_internals import abandon_body
+from tokenway.api.warnings import warning_headers
+from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
+from tokenway_pipeline.base.errors import RelayedError, TokenwayError
+from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.dialects import DIALECTS
+from tokenway_pipeline.dialects.dialect import Dialect, openai_error
+from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.bodies import as_utf8, parse_object, validate
+from tokenway_pipeline.preparation.schemas import Body
+
+logger = logging.getLogger(__name__)
+
+BodyT = TypeVar("BodyT", bound=Body)
+_ADVICE = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+# A client's pool would otherwise send its next try down the same connection.
+_LAST_ON_A_CONNECTION = ("shutting_down", "unreadable_body")
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> web.Response:
+    headers = {**(headers or {}), "Content-Type": "application/json"}
+    return web.Response(body=encode(value), status=status, headers=headers)
+
+
+def error_response(
+    error: TokenwayError, headers: Mapping[str, str], dialect: Dialect[Any] | None
+) -> web.Response:
+    if isinstance(error, RelayedError):
+        headers = {**error.headers, REQUEST_ID_HEADER: headers[REQUEST_ID_HEADER]}
+        return web.Response(body=error.content, status=error.status, headers=headers)
+    body = dialect.error(error, in_stream=False) if dialect else encode(openai_error(error))
+    headers = {**headers, **_ADVICE.get(error.status, {}), "Content-Type": "application/json"}
+    response = web.Response(body=body, status=error.status, headers=headers)
+    if error.code in _LAST_ON_A_CONNECTION:
+        response.force_close()
+    return response
+
+
+async def read_body(request: web.Request, schema: type[BodyT]) -> tuple[BodyT, dict[str, str]]:
+    """An admin route's fields, from its body or its query, and the header that warns of others."""
+    content = as_utf8(await request.read())
+    query = {name: int(text) if text.isdecimal() else text for name, text in request.query.items()}
+    body = validate(schema, query | (parse_object(content) if content.strip() else {}))
+    audit = Audit()
+    audit.review_extras(body)
+    return body, warning_headers(request.path, audit.warning_texts())
+
+
+def as_client_error(error: Exception, request: web.Request) -> TokenwayError:
+    match error:
+        case TokenwayError():
+            return error
+        case web.HTTPRequestEntityTooLarge():
+            limit = f"{request.client_max_size} bytes (--max-payload-size)"
+            return TokenwayError(413, f"the request body is larger than {limit}")
+        case web.HTTPNotFound():
+            return TokenwayError(404, f"{request.method} {request.path}: Not Found{_hint(request)}")
+        case web.HTTPException():
+            return TokenwayError(error.status, f"{request.method} {request.path}: {error.reason}")
+        case web.RequestPayloadError():
+            abandon_body(request)
+            cause = getattr(error.__cause__, "message", error)
+            message = f"the request body cannot be read: {cause}"
+            return TokenwayError(400, message, code="unreadable_body")
+    logger.error("%s %s failed", request.method, request.path, exc_info=error)
+    return TokenwayError(500, "the router failed; its log has the cause")
+
+
+def _hint(request: web.Request) -> str:
+    """Most wrong paths come from a base URL with too much or too little in it."""
+    path = request.path.rstrip("/")
+    if path == "/metrics":
+        return "; the metrics are on --prometheus-port"
+    known = {resource.canonical for resource in request.app.router.resources()}
+    parts = path.split("/")
+    for count in 2, 1:
+        ending = "/" + "/".join(parts[-count:])
+        for meant in "/v1" + ending, ending:
+            if meant in known:
+                return f"; did you mean {meant}?"
+    return ""
+
+
+@web.middleware
+async def error_bodies(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Exception as error:
+        headers = {REQUEST_ID_HEADER: request_id(request.headers)}
+        dialect = DIALECTS.get("/" + request.path.strip("/"))
+        response = error_response(as_client_error(error, request), headers, dialect)
+        if isinstance(error, web.HTTPMethodNotAllowed):
+            response.headers["Allow"] = error.headers["Allow"]
+        return response

@@ -1,0 +1,127 @@
+"""The table of routes, by the key that each needs, and the aiohttp application that serves it."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tokenway.api.access import guarded
+from tokenway.api.handlers import Handlers
+from tokenway.api.http.bodies import error_bodies, json_response
+from tokenway.api.http.exchange import HttpExchange
+from tokenway.api.http.listening import SHORTCUTS
+from tokenway.api.http.wire import WriteBatch
+from tokenway.api.warnings import WARNING_HEADER
+from tokenway.config import RouterConfig
+from tokenway.peers import Peers
+from tokenway_pipeline.dialects import DIALECTS
+from tokenway_pipeline.dialects.dialect import Dialect
+
+Routes = list[tuple[str, str, Handler]]
+
+
+class Group(NamedTuple):
+    name: str
+    routes: Routes
+    key: str | None
+
+
+def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
+    status, workers, controls = handlers.status, handlers.workers, handlers.controls
+
+    async def openapi(_: web.Request) -> web.Response:
+        from tokenway.api.http.openapi import describe
+
+        listed = [(m, path, g.name, bool(g.key)) for g in groups for m, path, _ in g.routes]
+        return json_response(describe((("GET", "/", "probes", False), *listed)))
+
+    probes: Routes = [
+        ("GET", "/health", status.alive),
+        ("GET", "/liveness", status.alive),
+        ("GET", "/readiness", status.readiness),
+        ("GET", "/health_generate", status.readiness),
+    ]
+    serving: Routes = [
+        *(("POST", path, _inference(dialect, handlers)) for path, dialect in DIALECTS.items()),
+        ("GET", "/v1/models", status.models),
+        ("GET", "/v1/models/{name:.+}", status.model),
+        ("GET", "/get_model_info", status.model_info),
+        ("GET", "/model_info", status.model_info),
+        ("GET", "/openapi.json", openapi),
+    ]
+    admin: Routes = [
+        ("GET", "/status", handlers.page.figures),
+        ("GET", "/workers", workers.list),
+        ("POST", "/workers", workers.add),
+        ("GET", "/workers/{id:.+}", workers.get),
+        ("DELETE", "/workers/{id:.+}", workers.delete),
+        ("GET", "/list_workers", workers.list_urls),
+        ("POST", "/add_worker", workers.add),
+        ("POST", "/remove_worker", workers.delete_by_url),
+        ("POST", "/abort_request", controls.abort),
+        ("POST", "/pause_generation", controls.pause),
+        ("POST", "/continue_generation", controls.resume),
+        ("POST", "/flush_cache", controls.flush_cache),
+        ("GET", "/flush_cache", controls.flush_cache),
+        ("GET", "/get_loads", controls.loads),
+        ("GET", "/engine_metrics", controls.engine_metrics),
+    ]
+    if config.state_url:
+        changing = {run for method, _, run in admin if method != "GET"}
+        admin = [
+            (method, path, warning_if_cut_off(run, handlers.peers) if run in changing else run)
+            for method, path, run in admin
+        ]
+    groups = [
+        Group("probes", probes, None),
+        Group("serving", serving, config.api_key),
+        Group("admin", admin, config.admin_api_key or config.api_key),
+    ]
+    return groups
+
+
+def _inference(dialect: Dialect[Any], handlers: Handlers) -> Handler:
+    inference, batch = handlers.inference[dialect.path], WriteBatch()
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        return await inference.answer(HttpExchange(request, dialect, batch))
+
+    return handle
+
+
+def make_app(config: RouterConfig, handlers: Handlers) -> web.Application:
+    routes = [
+        (method, path, guarded(handler, group.key))
+        for group in route_groups(config, handlers)
+        for method, path, handler in group.routes
+    ]
+    app = web.Application(client_max_size=config.max_payload_size, middlewares=[error_bodies])
+    # A base URL that ends in a slash gives `//generate`; a careless path gives `/generate/`.
+    app.add_routes(
+        web.route(method, spelling, handler)
+        for method, path, handler in routes
+        for spelling in (path, path + "/", "/" + path)
+    )
+    app.router.add_get("/", handlers.page.page)
+    shortcuts: dict[str, Handler] = {
+        path: partial(error_bodies, handler=handler)
+        for _, path, handler in routes
+        if path in handlers.inference
+    }
+    app[SHORTCUTS] = shortcuts
+    return app
+
+
+_WARNING = "the store of --state-url is away, so this reached no other replica"
+
+
+def warning_if_cut_off(handler: Handler, peers: Peers) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        response = await handler(request)
+        if await peers.is_cut_off():
+            earlier = response.headers.get(WARNING_HEADER)
+            response.headers[WARNING_HEADER] = f"{earlier}; {_WARNING}" if earlier else _WARNING
+        return response
+
+    return handle
