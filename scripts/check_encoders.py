@@ -13,15 +13,14 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
 
-from template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling, say
-from template_check.histories import History
-from template_check.properties import check_nothing_lost, render
-
+from lib.template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling, say
+from lib.template_check.histories import History
+from lib.template_check.properties import check_nothing_lost, render
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.discovery import read_sources
 from tokenway_pipeline.model.chat_template.mistral import MistralRenderer
 
-# Those that the router leaves in their order. See template_check/histories.py for the letters.
+# Those that the router leaves in their order. lib/template_check/histories.py has the letters.
 _ORDERS = (
     "U",
     "SU",

@@ -13,10 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from template_check.prompts import compare_prompts
-from template_check.properties import check_nothing_lost, check_replies_return
-from template_check.round_trip import parse_back
-
+from lib.template_check.prompts import compare_prompts
+from lib.template_check.properties import check_nothing_lost, check_replies_return
+from lib.template_check.round_trip import parse_back
 from tokenway.fleet.hub import DEFAULT_MODEL, locate
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate

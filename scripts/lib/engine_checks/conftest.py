@@ -1,8 +1,8 @@
 from contextlib import AsyncExitStack
 
 import pytest
-from lib.engine_checks import engines
 
+from lib.engine_checks import engines
 from tests.support.clusters import open_cluster
 
 

@@ -4,8 +4,8 @@ import asyncio
 
 import openai
 import pytest
-from lib.engine_checks import engines
 
+from lib.engine_checks import engines
 from tests.support.clusters import CHAT, COMPLETIONS, parse_events
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -5,8 +5,8 @@ import json
 import re
 
 import pytest
-from lib.engine_checks import engines
 
+from lib.engine_checks import engines
 from tests.support.clusters import CHAT, COMPLETIONS, parse_events
 from tests.support.replies import add_up_chat
 from tests.support.simulators import until

@@ -3,8 +3,8 @@
 import sys
 
 import gguf
-from lib.engine_checks.engines import MODEL
 
+from lib.engine_checks.engines import MODEL
 from tokenway.fleet.hub import locate
 from tokenway_pipeline.model.files import read_json
 from tokenway_worker.engines.embedded.checkpoint import read_architecture, read_weights

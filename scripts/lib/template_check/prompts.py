@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from template_check.conversations import CONVERSATIONS
+from lib.template_check.conversations import CONVERSATIONS
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.tokenizer import Tokenizer

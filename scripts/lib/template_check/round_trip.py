@@ -1,6 +1,6 @@
 """Parses a template's own rendering of tool calls, which is how its model writes them."""
 
-from template_check.conversations import NOW, TOOLS, WRITE, Json, calling, say
+from lib.template_check.conversations import NOW, TOOLS, WRITE, Json, calling, say
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.formats import ModelFormats

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling, say
-from template_check.histories import ID_STYLES, ORDERS, History, odd_tools, random_orders
+from lib.template_check.conversations import ASK, NOW, TOOLS, WRITE, Json, calling, say
+from lib.template_check.histories import ID_STYLES, ORDERS, History, odd_tools, random_orders
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.formats import (
