@@ -33,7 +33,7 @@ _JSON_ESCAPE = r'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
 _PYTHON_ESCAPES = {"a": "\a", "v": "\v", "0": "\0", "\n": ""}
 # After a keyword's value come another keyword, another call or the end of the calls.
 _PYTHON_CODE = re.compile(r"[\s\w,()\]=.-]*")
-_AFTER_KEYWORD = re.compile(r"\s*(?:,\s*[\w.-]+\s*=|,?\s*\)\s*(?:\]\s*$|,\s*[\w.-]+\())")
+_AFTER_KEYWORD = re.compile(r"\s*+(?:,\s*[\w.-]+\s*=|,?\s*\)\s*(?:\]\s*$|,\s*[\w.-]+\())")
 
 
 class LiteralReader:
@@ -263,13 +263,14 @@ def mend_arguments(
 ) -> Scan[bool]:
     """Closes arguments that broke off, if the model finished the call. Else they stay open."""
     if cursor.cut_off and not braced:  # Only the beginning of a tag is left.
+        call.write("".join(call.unparsed))
         return False
     end = yield from cursor.copy_until(markers(*ends), lambda _: None)
     rest = cursor.unsettled()
     # The last marker of a turn may be a stop token, which the parser never sees.
-    ends_turn = braced and not cursor.cut_off and (call.last + rest).rstrip().endswith("}")
+    ends_turn = braced and not cursor.cut_off and (call.last + rest).rstrip().endswith(("}", ")]"))
     if end is None and not ends_turn:
-        call.write(rest)
+        call.write("".join(call.unparsed) + rest)
         return False
     set_aside(call, rest)
     call.close_to(0)
