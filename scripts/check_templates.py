@@ -78,7 +78,7 @@ def _check(path: Path, tokenizer: Tokenizer, reference: Any) -> Outcomes:
     outcomes = {NOTHING_LOST: (f"{whole} requests whole, {warned} warned of", faults)}
     accepted, faults = check_replies_return(template, formats)
     outcomes[REPLIES_RETURN] = f"{accepted} replies accepted", faults
-    if formats.tools:
+    if template.habits.shows_calls and formats.tools:
         parsed, faults = parse_back(template, formats)
         outcomes[ROUND_TRIP] = f"{parsed} turns parsed back as {formats.tools.name}", faults
     elif template.habits.shows_calls:

@@ -61,6 +61,15 @@ def test_a_call_in_a_thought_that_is_cut_off_may_have_been_a_draft(name, text):
     )
 
 
+@each(WRAPPED_SAMPLES)
+def test_a_thought_that_stays_in_the_content_may_hold_a_draft_too(name, text):
+    block = reasoning_of(name).in_content
+    thought = f"\n{block.open}\nI might send {text}\n{block.close}\n\nSo."
+    assert parse(thought, name, block) == Reply(thought)
+    reply = parse(thought + text, name, block)
+    assert (reply.reasoning, reply.content, reply.decoded) == ("", thought, CALLS)
+
+
 @pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "glm47"])
 def test_a_mention_of_the_marker_does_not_hold_the_thought_back(name):
     thought = "No <tool_call> is needed here"

@@ -244,8 +244,10 @@ _REASONING_NAMES: Mapping[ReasoningFormat, str] = {
         " granite_thinking_parser"
     ),
     ReasoningFormat("qwen3-thinking", always_thinks=True): "qwen3_thinking",
-    ReasoningFormat("deepseek-r1", always_thinks=True): "deepseek_r1 step3 step3p5 gigachat35",
-    ReasoningFormat("deepseek-v3"): "deepseek_v3 deepseek_v31 base holo2 olmo3 iquest_q1",
+    ReasoningFormat("deepseek-r1", always_thinks=True): (
+        "deepseek_r1 step3 step3p5 gigachat35 iquest_q1"
+    ),
+    ReasoningFormat("deepseek-v3"): "deepseek_v3 deepseek_v31 base holo2 olmo3",
     ReasoningFormat("deepseek-v4"): "deepseek_v4 deepseekv4 deepseek-v41",
     ReasoningFormat("glm45"): "glm47",
     ReasoningFormat("kimi", "◁think▷", "◁/think▷"): "",

@@ -7,7 +7,7 @@ around each; a grammar forces the spelling given.
 import random
 import string
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from itertools import takewhile
@@ -228,6 +228,12 @@ class ReasoningFormat:
     answer_ends: tuple[str, ...] = ()
     # In a prompt, the assistant's own text begins after the last of these.
     turn_starts: tuple[str, ...] = ()
+    # Whether thoughts stay in the content with their markers, and only set drafts apart.
+    stays_in_content: bool = False
+
+    @cached_property
+    def in_content(self) -> "ReasoningFormat":
+        return replace(self, stays_in_content=True)
 
     @cached_property
     def markers(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tokenway_pipeline.model.formats.cursor import Scan, markers
 from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
 from tokenway_pipeline.model.formats.opening import Opening, Phase
-from tokenway_pipeline.model.formats.parsed_output import Content, Reasoning, Transcript
+from tokenway_pipeline.model.formats.parsed_output import Content, Prose, Reasoning, Transcript
 from tokenway_pipeline.model.formats.scanners.calls import CallReader
 from tokenway_pipeline.model.formats.tools import Tool
 
@@ -33,14 +33,13 @@ class BlockReader:
         transcript, cursor, reasoning = self._transcript, self._cursor, self._reasoning
         thinking = opening.phase is Phase.THINKING
         if opening.continued:
-            transcript.begin(Reasoning if thinking else Content, continued=True)
+            transcript.begin(self._kind(thinking), continued=True)
         elif opening.phase is not Phase.ANSWERING:
             # A model may repeat the marker that its prompt ends with, or only close the block.
             if marker := (yield from cursor.take_spaced(reasoning.open, reasoning.close)):
-                cursor.settle()
                 thinking = marker == reasoning.open
             if marker or thinking:
-                transcript.begin(Reasoning if thinking else Content)
+                self._cross("", thinking=thinking)
         in_thought = self._format.sure_openers if calls_in_thought else ()
         if thinking:
             yield from self._read_thoughts(in_thought)
@@ -56,11 +55,11 @@ class BlockReader:
         fence = ""  # The marks that opened the code that the answer is in.
         while marker := (yield from transcript.copy_prose(stops)):
             if marker in reopener:
-                self._skip(marker)
-                transcript.begin(Reasoning)
+                self._cross(marker, thinking=True)
                 yield from self._read_thoughts(in_thought)
             elif marker in reasoning.answer_ends:
-                self._skip(marker)
+                cursor.advance(len(marker))
+                cursor.settle()
             elif marker == "\n":
                 fence = ""
             elif marker in code_marks:
@@ -78,8 +77,7 @@ class BlockReader:
         transcript, cursor, close = self._transcript, self._cursor, self._reasoning.close
         while marker := (yield from transcript.copy_prose(markers(close, *openers))):
             if marker == close:
-                self._skip(marker)
-                transcript.begin(Content)
+                self._cross(marker, thinking=False)
                 return
             if (yield from self._calls_at(marker).begins()):
                 closed = yield from cursor.copy_until(markers(close), lambda _: None)
@@ -97,6 +95,14 @@ class BlockReader:
         sure = opener in layout.openers and not in_code
         return CallReader(self._transcript, self._tools, layout, sure=sure)
 
-    def _skip(self, marker: str) -> None:
+    def _cross(self, marker: str, *, thinking: bool) -> None:
+        """Passes the marker at which a thought begins or ends."""
         self._cursor.advance(len(marker))
-        self._cursor.settle()
+        if self._reasoning.stays_in_content:
+            self._transcript.give_back()
+        else:
+            self._cursor.settle()
+            self._transcript.begin(self._kind(thinking))
+
+    def _kind(self, thinking: bool) -> Prose:
+        return Reasoning if thinking and not self._reasoning.stays_in_content else Content
