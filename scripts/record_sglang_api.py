@@ -1,4 +1,4 @@
-"""Records a real SGLang 1.0 server's gRPC answers, which tests/engines/test_sglang_api.py replays.
+"""Records a real SGLang 1.0 server's gRPC answers, which a test replays.
 
     uv run python scripts/record_sglang_api.py http://127.0.0.1:31000 127.0.0.1:31001
 
@@ -20,7 +20,7 @@ from tokenway.config import RouterConfig
 from tokenway.protos import sglang_api_pb2 as pb
 from tokenway.server import open_router
 
-RECORDINGS = Path(__file__).parent.parent / "tests/engines/sglang_api_recordings.json"
+RECORDINGS = Path(__file__).parent.parent / "tests/router/backends/sglang_api_recordings.json"
 # Small ids, which the tests' own tokenizer has too.
 PROMPT = [40, 50, 60, 70]
 LOGPROBS = {"return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2}

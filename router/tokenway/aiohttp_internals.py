@@ -1,8 +1,8 @@
 """Every use of aiohttp beyond its documented interface.
 
 Each saves CPU on the path of a request or a token, or does what aiohttp offers no way to do.
-pyproject.toml caps aiohttp's version for this file. Run tests/test_aiohttp_internals.py on a new
-release before you raise the cap.
+pyproject.toml caps aiohttp's version for this file. Run tests/router/test_aiohttp_internals.py
+on a new release before you raise the cap.
 """
 
 import asyncio

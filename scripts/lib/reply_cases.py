@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from tests.chat.support import CALL, SCHEMA, TAGGED_CALL, THINKING, TOOLS
+from tests.pipeline.dialects.chat.support import CALL, SCHEMA, TAGGED_CALL, THINKING, TOOLS
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO, control
 from tokenway_pipeline.model.tokenizer import Tokenizer
 
