@@ -2,6 +2,16 @@
 
 from dataclasses import dataclass
 
+ROUTING_KEY_HEADERS = ("X-SMG-Routing-Key", "X-Session-ID", "session-id")
+
+
+@dataclass(frozen=True, slots=True)
+class RequestSettings:
+    """How every request is read."""
+
+    routing_key_headers: tuple[str, ...] = ROUTING_KEY_HEADERS  # the first that is set counts
+    stops_skip_reasoning: bool = False
+
 
 @dataclass(frozen=True, slots=True)
 class TimeLimits:

@@ -41,6 +41,11 @@ class Dialect(Generic[BodyT]):
     def decode(self, body: bytes) -> Payload:
         return Payload(body)
 
+    def routing_key(self, payload: Payload) -> str | None:
+        """For a request whose headers give none."""
+        key = payload.get("prompt_cache_key")
+        return key if key and isinstance(key, str) else None
+
     def read(self, body: BodyT, audit: Audit) -> Generation:
         raise NotImplementedError
 

@@ -68,7 +68,7 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
     refuse_unmet_needs(audit.needs, workers)
     loras = read_loras(payload.get("model"), payload.get("lora_path"), pool, workers)
     generation = dialect.read(body, audit)
-    target = Target(pool, model, request.routing_key, loras)
+    target = Target(pool, model, request.routing_key(payload), loras, request.settings)
     samples = make_samples(generation, target, audit, embeds=dialect.task is Task.EMBED)
     writer = dialect.writer(body, generation, model, request)
     refuse_unmet_needs(audit.needs, workers)

@@ -77,6 +77,7 @@ class SampleOptions(Record):
     seed: int | None = None
     seed_is_optional: bool = False  # whether a worker without seeds may serve, with a warning
     keep_stop: bool = False
+    stops_skip_reasoning: bool = False  # whatever the router's setting; only a chat has any
     require_reasoning: bool = False
     stream_interval: int | None = None
 

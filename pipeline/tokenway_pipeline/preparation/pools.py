@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenway_pipeline.base.errors import FieldError, NoWorkerError, TokenwayError
 from tokenway_pipeline.base.records import Record
+from tokenway_pipeline.base.settings import RequestSettings
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Worker
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
@@ -21,6 +22,7 @@ class Target(Record):
     model: Model
     routing_key: str | None
     loras: Loras = ()
+    settings: RequestSettings = RequestSettings()
 
 
 def find_pool(catalog: Catalog, name: object) -> Pool:

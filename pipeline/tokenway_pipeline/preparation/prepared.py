@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokenway_pipeline.base.records import Record
+from tokenway_pipeline.base.settings import RequestSettings
 from tokenway_pipeline.base.trace_context import TraceContext
 from tokenway_pipeline.fleet import Pool, Worker
 from tokenway_pipeline.fleet.cache import Cursor
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
+from tokenway_pipeline.model.formats.opening import Opening
 from tokenway_pipeline.ports.engine import Extras, LogprobOptions, Sampling
+from tokenway_pipeline.preparation.bodies import Payload
 
 if TYPE_CHECKING:  # These come later, and import this module.
     from tokenway_pipeline.building import Call, Leg
@@ -22,8 +25,6 @@ if TYPE_CHECKING:  # These come later, and import this module.
     from tokenway_pipeline.processing.writers import ReplyWriter
     from tokenway_pipeline.selection.placement import Placement
 
-ROUTING_KEY_HEADER = "X-SMG-Routing-Key"
-
 
 class Request(Record):
     dialect: "Dialect[Any]"
@@ -31,10 +32,14 @@ class Request(Record):
     headers: Mapping[str, str]  # looked up without regard to case
     arrived: float  # on `time.perf_counter`
     log_id: str = ""  # names it in the log; a client can give it apart from `rid`
+    settings: RequestSettings = RequestSettings()
 
-    @property
-    def routing_key(self) -> str | None:
-        return self.headers.get(ROUTING_KEY_HEADER) or None
+    def routing_key(self, payload: Payload) -> str | None:
+        """What names the episode or conversation that this is a turn of."""
+        for name in self.settings.routing_key_headers:
+            if key := self.headers.get(name):
+                return key
+        return self.dialect.routing_key(payload)
 
 
 class Stops(Record):
@@ -46,6 +51,8 @@ class Stops(Record):
     skip_special_tokens: bool
     # A special token that occurs in one of these is never skipped: a parser needs it.
     format_markers: tuple[str, ...] = ()
+    # Where `strings` count only in the answer: how it is told from the reasoning.
+    skipped_reasoning: tuple[ReasoningFormat, Opening] | None = None
 
 
 class Parsing(Record):

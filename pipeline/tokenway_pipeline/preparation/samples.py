@@ -1,9 +1,11 @@
 """Turns a `Generation` into samples. Every `Sample` is made here."""
 
+from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.fleet import can_serve
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
+from tokenway_pipeline.model.formats.opening import read_opening
 from tokenway_pipeline.ports.engine import Constraint
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.chat_constraints import settle_constraint
@@ -21,7 +23,7 @@ from tokenway_pipeline.preparation.generation import (
     SampleOptions,
 )
 from tokenway_pipeline.preparation.pools import Target, for_each_prompt
-from tokenway_pipeline.preparation.prepared import Parsing, Sample
+from tokenway_pipeline.preparation.prepared import Parsing, Sample, Stops
 from tokenway_pipeline.preparation.prompts import Prompt, read_prompt
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.sampling import for_sample, read_sampling, read_stops
@@ -36,21 +38,22 @@ def make_samples(
     samples: list[Sample] = []
     settled = None
     for prompt_index, asked in enumerate(generation.prompts):
-        options, parsing, markers = generation.options[prompt_index], None, tuple[str, ...]()
+        options, parsing = generation.options[prompt_index], None
         if isinstance(asked, ChatPrompt):
-            prompt, options, parsing = _prepare_chat(asked, options, target, audit)
-            markers = markers_to_keep(parsing, model)
+            prompt, options, parsing, stops = _prepare_chat(asked, options, target, audit)
         else:
-            prompt = _read_raw(asked, model)
+            prompt, stops = _read_raw(asked, model), read_stops(options, model)
         length = len(prompt.ids)
         logprobs = options.logprobs and settle_logprobs(options.logprobs, length, model, audit)
         options.length.check(length, model)
         extras = read_extras(trainer, options.sampling, length, audit) if trainer else None
+        if stops.skipped_reasoning and extras and extras.via_store:
+            cause = "makes the worker match the stop strings, and it cannot skip the reasoning"
+            raise FieldError("return_outputs_via_store", cause)
         if options is not settled:  # The prompts of a batch often share theirs.
             settled = options
             seeded = _with_possible_seed(options, target, audit)
             sampling = read_sampling(seeded, generation.kind, model, audit)
-            stops = read_stops(options, model, markers)
         first, ids = len(samples), generation.sample_ids
         samples += [
             Sample(
@@ -83,7 +86,7 @@ def _read_raw(raw: RawPrompt, model: Model) -> Prompt:
 
 def _prepare_chat(
     chat: ChatPrompt, options: SampleOptions, target: Target, audit: Audit
-) -> tuple[Prompt, SampleOptions, Parsing | None]:
+) -> tuple[Prompt, SampleOptions, Parsing | None, Stops]:
     """The options come back with the one constraint that the chat's tools and format make."""
     model, conversation = target.model, chat.conversation
     offer, raw = read_offer(conversation), chat.rendered
@@ -100,7 +103,16 @@ def _prepare_chat(
             constraints={field: Constraint(constraint.kind, constraint.text)},
             require_reasoning=constraint.require_reasoning,
         )
-    return prompt, options, plan_parsing(chat, offer, tail, constraint, model, audit)
+    parsing = plan_parsing(chat, offer, tail, constraint, model, audit)
+    stops, reasoning = (
+        read_stops(options, model, markers_to_keep(parsing, model)),
+        model.formats.reasoning,
+    )
+    skips = options.stops_skip_reasoning or target.settings.stops_skip_reasoning
+    if skips and stops.strings and reasoning:
+        opening = read_opening(reasoning, model.formats.tools, tail)
+        stops = replace(stops, skipped_reasoning=(reasoning, opening))
+    return prompt, options, parsing, stops
 
 
 def _with_possible_seed(options: SampleOptions, target: Target, audit: Audit) -> SampleOptions:

@@ -80,7 +80,7 @@ def for_sample(sampling: Sampling, index: int) -> Sampling:
     return replace(sampling, seed=(sampling.seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63)
 
 
-def read_stops(options: SampleOptions, model: Model, format_markers: tuple[str, ...]) -> Stops:
+def read_stops(options: SampleOptions, model: Model, format_markers: tuple[str, ...] = ()) -> Stops:
     fields = options.sampling
     token_ids = frozenset() if fields.ignore_eos else model.eos_ids
     return Stops(

@@ -15,7 +15,7 @@ from tokenway_pipeline.model.formats import (
 )
 from tokenway_pipeline.ports.engine import Finish
 from tokenway_pipeline.preparation.prepared import Parsing, Sample
-from tokenway_pipeline.processing.stop_decoder import read_token_bytes
+from tokenway_pipeline.processing.token_bytes import read_token_bytes
 
 
 class SampleParser:

@@ -6,20 +6,21 @@ that completes a stop, as if the tokens had come one at a time.
 
 from bisect import bisect_left
 from codecs import utf_8_decode
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import accumulate
-from operator import itemgetter
+from collections.abc import Iterator
+from heapq import merge
+from itertools import accumulate, takewhile
 
 from tokenway_pipeline.base.limits import MAX_INT32
-from tokenway_pipeline.model.tokenizer import Tokenizer, TokenTable
+from tokenway_pipeline.model.formats import ReasoningFormat, harmony
+from tokenway_pipeline.model.formats.opening import Opening, Phase
 from tokenway_pipeline.ports.engine import Finish
-from tokenway_pipeline.preparation.prepared import Sample, Stops
+from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.processing.token_bytes import read_token_bytes
 
 
 class StopDecoder:
     __slots__ = (
+        "_answer",
         "_bytes",
         "_first_bytes",
         "_held",
@@ -45,6 +46,7 @@ class StopDecoder:
         self._least = sample.sampling.min_new_tokens
         most = sample.sampling.max_new_tokens
         self._most = MAX_INT32 if most is None else most
+        self._answer = AnswerFinder(*stops.skipped_reasoning) if stops.skipped_reasoning else None
         self._held = b""  # might be the start of a stop string
         self._partial = b""  # the start of a character
         self.count = 0  # ids that belong to the sample, the stop's included
@@ -52,7 +54,12 @@ class StopDecoder:
 
     def feed(self, ids: list[int]) -> str:
         """The text that is now safe to show. Ids past the end are not counted."""
-        if len(ids) == 1 and not (self._held or self._partial) and self.count < self._most:
+        answer = self._answer
+        if (
+            len(ids) == 1
+            and not (self._held or self._partial or answer)
+            and self.count < self._most
+        ):
             text = self._plain_text[ids[0]]
             if text is not None and ids[0] not in self._stop_ids:
                 self.count += 1
@@ -67,6 +74,8 @@ class StopDecoder:
             ids = ids[: at + 1 - trimmed]
         data = self._bytes.join(ids)
         taken = len(ids) + trimmed
+        if answer:
+            answer.output += data
         # Most tokens hold no byte that a stop string starts with.
         if self._held or (self._first_bytes and data.translate(None, self._first_bytes) != data):
             data, taken = self._match_strings(ids, self._held + data, taken)
@@ -84,17 +93,31 @@ class StopDecoder:
 
     def _match_strings(self, ids: list[int], data: bytes, taken: int) -> tuple[bytes, int]:
         strings = self._bytes.stop_strings
-        found = [(at, at + len(s), s) for s in strings if (at := data.find(s)) >= 0]
-        if not found:
-            safe = min(_unfinished_match(data, string) for string in strings)
-            self._held = data[safe:]
-            return data[:safe], taken
-        token_ends = list(accumulate(map(len, map(self._piece, ids)), initial=len(self._held)))
-        taken = bisect_left(token_ends, min(end for _, end, _ in found))
-        start, end, string = min(match for match in found if match[1] <= token_ends[taken])
-        self.stop = Finish("stop", strings[string])
-        self._held = b""
-        return data[: end if self._keep_stop else start], taken
+        if any(string in data for string in strings):
+            ends = list(accumulate(map(len, map(self._piece, ids)), initial=len(self._held)))
+            matches = self._matches(data, ends)
+            if first := next(matches, None):
+                taken = bisect_left(ends, first[0])
+                in_that_token = [first, *takewhile(lambda match: match[0] <= ends[taken], matches)]
+                start, end, string = min((start, end, s) for end, start, s in in_that_token)
+                self.stop = Finish("stop", strings[string])
+                self._held = b""
+                return data[: end if self._keep_stop else start], taken
+        safe = min(_unfinished_match(data, string) for string in strings)
+        self._held = data[safe:]
+        return data[:safe], taken
+
+    def _matches(self, data: bytes, token_ends: list[int]) -> Iterator[tuple[int, int, bytes]]:
+        """The end, start and string of each that counts, in order of their ends.
+
+        As in vLLM, one that is complete within the least number of tokens does not count.
+        """
+        too_early = token_ends[min(max(0, self._least - self.count), len(token_ends) - 1)]
+        matches = merge(*(_occurrences(s, data, too_early) for s in self._bytes.stop_strings))
+        if (answer := self._answer) is None:
+            return iter(matches)
+        offset = len(answer.output) - len(data)
+        return (match for match in matches if answer.holds(offset + match[1], offset + match[0]))
 
     def _to_text(self, data: bytes, final: bool) -> str:
         for marker in self._bytes.markers:
@@ -105,6 +128,13 @@ class StopDecoder:
         return text
 
 
+def _occurrences(string: bytes, data: bytes, ending_after: int) -> Iterator[tuple[int, int, bytes]]:
+    at = max(0, ending_after - len(string) + 1)
+    while (at := data.find(string, at)) >= 0:
+        yield at + len(string), at, string
+        at += 1
+
+
 def _unfinished_match(data: bytes, string: bytes) -> int:
     """Where the longest tail of `data` that begins `string` starts."""
     at = data.find(string[0], max(0, len(data) - len(string) + 1))
@@ -113,82 +143,63 @@ def _unfinished_match(data: bytes, string: bytes) -> int:
     return len(data) if at < 0 else at
 
 
-@dataclass(frozen=True, slots=True)
-class TokenBytes:
-    """The bytes that the decoder reads for each id, and the stop strings in the same terms."""
+class AnswerFinder:
+    """Tells a chat's answer from its reasoning, and from the markup and padding between them.
 
-    table: TokenTable[bytes]
-    stop_strings: Mapping[bytes, str]  # to the string as the client wrote it
-    first_bytes: bytes
-    # Stand-ins for special tokens that are left out of the text, but that a stop string names.
-    markers: tuple[bytes, ...]
-    # An id's text, or None where it takes a closer look: it may begin a stop, or split a character.
-    plain_text: TokenTable[str | None]
-    seen: list[bytes | None]  # what `table` has given so far; a list is quicker to read
+    The parser cannot: it holds text back, and a stop is decided at the token that completes it.
+    """
 
-    def join(self, ids: list[int]) -> bytes:
-        if len(ids) > 1:  # Else `itemgetter` gives no tuple.
-            try:
-                return b"".join(itemgetter(*ids)(self.seen))
-            except (TypeError, IndexError):
-                for token_id in filter(len(self.seen).__gt__, ids):
-                    self.seen[token_id] = self.table[token_id]
-        return b"".join(map(self.table.__getitem__, ids))
+    def __init__(self, reasoning: ReasoningFormat, opening: Opening) -> None:
+        self.output = bytearray()  # all so far
+        self._open, self._close = reasoning.open.encode(), reasoning.close.encode()
+        self._answer_open = reasoning.answer_open.encode()
+        self._reopens = reasoning.reopens
+        self._may_open = opening.phase is Phase.UNDECIDED or self._reopens
+        self._at = 0  # Markers before this have been passed.
+        self._awaited: list[bytes] = []  # the markers that stand before the answer, in order
+        self._begins: int | None = None  # None until the answer's first character
+        self._is_padded = not opening.harmony
+        if opening.phase is Phase.ANSWERING and opening.continued:
+            self._begins = 0
+        elif opening.harmony:
+            self._awaited = [f"{harmony.CHANNEL}final".encode(), harmony.MESSAGE.encode()]
+        elif opening.phase is Phase.THINKING:
+            self._awaited = [self._close]
 
+    def holds(self, start: int, end: int) -> bool:
+        """Whether these bytes are the answer's, judged by those up to `end`, which never falls."""
+        while True:
+            if self._awaited:
+                if not self._pass(self._awaited[0], end):
+                    return False
+                del self._awaited[0]
+            elif self._begins is None:
+                if not self._pass_padding(end):
+                    return False
+            elif self._reopens and self._pass(self._open, end):
+                self._awaited, self._begins = [self._close], None
+            else:
+                return start >= self._begins
 
-@lru_cache(maxsize=64)
-def read_token_bytes(tokenizer: Tokenizer, stops: Stops) -> TokenBytes:
-    strings = {string.encode(): string for string in stops.strings}
-    markers: dict[int, bytes] = {}
-    table = tokenizer.pieces
-    if stops.skip_special_tokens:
-        for token_id, token in _skipped_tokens(tokenizer, stops.format_markers).items():
-            if named := [string for string in strings if token.encode() in string]:
-                marker = markers[token_id] = _marker(len(markers))
-                strings |= {s.replace(token.encode(), marker): strings[s] for s in named}
-        table = _without_special_tokens(tokenizer, stops.format_markers, tuple(markers.items()))
-    first_bytes = bytes(sorted({s[0] for s in strings}))
-    plain_text = _plain_text(table, first_bytes)
-    seen = _seen(table, tokenizer.size)
-    return TokenBytes(table, strings, first_bytes, tuple(markers.values()), plain_text, seen)
+    def _pass(self, marker: bytes, end: int) -> bool:
+        found = self.output.find(marker, self._at, end)
+        self._at = found + len(marker) if found >= 0 else max(self._at, end - len(marker) + 1)
+        return found >= 0
 
-
-@lru_cache(maxsize=16)
-def _seen(_: TokenTable[bytes], size: int) -> list[bytes | None]:
-    return [None] * size
-
-
-@lru_cache(maxsize=16)
-def _plain_text(table: TokenTable[bytes], first_bytes: bytes) -> TokenTable[str | None]:
-    def text_of(token_id: int) -> str | None:
-        piece = table[token_id]
-        text = piece.decode(errors="replace")
-        is_plain = "\ufffd" not in text and piece.translate(None, first_bytes) == piece
-        return text if is_plain else None
-
-    return TokenTable(text_of)
-
-
-@lru_cache(maxsize=32)
-def _skipped_tokens(tokenizer: Tokenizer, format_markers: tuple[str, ...]) -> dict[int, str]:
-    return {
-        token_id: token
-        for token_id, token in tokenizer.special_tokens.items()
-        if not any(token in marker for marker in format_markers)
-    }
-
-
-@lru_cache(maxsize=32)
-def _without_special_tokens(
-    tokenizer: Tokenizer, format_markers: tuple[str, ...], markers: tuple[tuple[int, bytes], ...]
-) -> TokenTable[bytes]:
-    table = TokenTable(tokenizer.piece)
-    table.update(dict.fromkeys(_skipped_tokens(tokenizer, format_markers), b""))
-    table.update(markers)
-    return table
-
-
-def _marker(number: int) -> bytes:
-    """Made of bytes that UTF-8 never uses, so that no text can match a part of it."""
-    digits = bytes(0xF5 + int(digit) for digit in f"{number:o}")
-    return b"\xff\xfd" + digits + b"\xfe"
+    def _pass_padding(self, end: int) -> bool:
+        """One step towards the answer's first character. False if that takes more output."""
+        if not self._is_padded:
+            self._begins = self._at
+            return True
+        rest = self.output[self._at : end].lstrip()
+        self._at = end - len(rest)
+        opener = self._open if self._may_open else b""
+        for marker in filter(None, (opener, self._close, self._answer_open)):
+            if rest.startswith(marker):
+                self._at += len(marker)
+                self._awaited, self._may_open = [self._close] * (marker == opener), self._reopens
+                return True
+            if marker.startswith(rest):
+                return False
+        self._begins = self._at
+        return True

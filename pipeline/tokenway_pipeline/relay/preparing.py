@@ -55,7 +55,7 @@ def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
         id_is_unused=not named,
         part_ids=part_ids,
         pool=pool,
-        routing_key=request.routing_key,
+        routing_key=request.routing_key(payload),
         needs=needs,
         loras=loras,
         path=path,

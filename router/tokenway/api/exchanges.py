@@ -11,6 +11,7 @@ from tokenway.observability.logs import REQUEST_LOGGER, request_id
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
 from tokenway_pipeline.base.errors import TokenwayError, WorkerError
+from tokenway_pipeline.base.settings import RequestSettings
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.ports.client import Client
 from tokenway_pipeline.ports.observer import Observer
@@ -74,12 +75,14 @@ class InferenceRoute:
         metrics: Metrics,
         exchanges: OpenExchanges,
         tracing: Tracing | None,
+        settings: RequestSettings,
     ) -> None:
         self._route = path
         self._pipeline = pipeline
         self._observer = RouteObserver(metrics, path)
         self._exchanges = exchanges
         self._tracing = tracing
+        self._settings = settings
 
     async def answer(self, client: Exchange[Response]) -> Response:
         """Cancel this call when the client hangs up."""
@@ -109,7 +112,9 @@ class InferenceRoute:
         if self._exchanges.draining:
             return TokenwayError(503, "the router is shutting down", code="shutting_down")
         try:
-            request = Request(client.dialect, await client.read(), client.headers, arrived, log_id)
+            request = Request(
+                client.dialect, await client.read(), client.headers, arrived, log_id, self._settings
+            )
             await self._pipeline.run(request, client, observer)
         except TokenwayError as error:
             if isinstance(error, WorkerError) and error.status >= 500:

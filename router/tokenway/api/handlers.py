@@ -26,8 +26,10 @@ class Handlers:
         tracing: Tracing | None,
     ) -> None:
         self.peers = sync.peers
+        settings = config.request_settings()
         self.inference = {
-            path: InferenceRoute(path, pipeline, metrics, exchanges, tracing) for path in DIALECTS
+            path: InferenceRoute(path, pipeline, metrics, exchanges, tracing, settings)
+            for path in DIALECTS
         }
         self.controls = ControlRoutes(registry, pipeline, sync.peers)
         self.status = StatusRoutes(registry, exchanges, sync.peers)

@@ -11,6 +11,7 @@ from tokenway.config.reliability import HealthFlags, LimitFlags, RetryFlags
 from tokenway.config.routing import ModelFlags, RoutingFlags
 from tokenway.config.serving import ListeningFlags, SharingFlags
 from tokenway.config.workers import DiscoveryFlags, WorkerFlags
+from tokenway_pipeline.base.settings import ROUTING_KEY_HEADERS, RequestSettings
 
 __all__ = ["DEFAULT_PROMETHEUS_PORT", "RouterConfig"]
 
@@ -30,6 +31,10 @@ class RouterConfig(
     SharingFlags,
     ListeningFlags,
 ):
+    def request_settings(self) -> RequestSettings:
+        given = [name.strip() for names in self.routing_key_headers for name in names.split(",")]
+        return RequestSettings((*given, *ROUTING_KEY_HEADERS), self.stops_skip_reasoning)
+
     def check(self) -> None:
         """Refuse settings that contradict each other, or that name unusable files."""
         for subject in reversed(RouterConfig.__bases__):

@@ -28,6 +28,9 @@ class ModelFlags:
     reasoning_parser: str | None = option(
         None, MODEL, "the format of its reasoning; else learned from the template", metavar="NAME"
     )
+    stops_skip_reasoning: bool = option(
+        False, MODEL, "match a chat's stop strings in its answer alone, and not in its reasoning"
+    )
 
 
 ROUTING = "Routing"
@@ -58,5 +61,8 @@ class RoutingFlags:
         ROUTING,
         "where the manual policy puts a new routing key",
         choices=["random", "min_load", "min_group"],
+    )
+    routing_key_headers: list[str] = option(
+        [], ROUTING, "headers that hold a routing key, ahead of the usual ones", metavar="NAME"
     )
     max_idle_secs: float = option(14400.0, ROUTING, "how long it remembers an unused key")

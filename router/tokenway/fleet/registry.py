@@ -89,6 +89,8 @@ class Registry:
             return known
         if address.is_http and (self._config.tool_call_parser or self._config.reasoning_parser):
             logger.warning("%s parses its own output: give it the parser flags too", url)
+        if address.is_http and self._config.stops_skip_reasoning:
+            logger.warning("%s matches stop strings itself, in the reasoning too", url)
         connection = Connection(address, api_key, self._config)
         health = Health(self._config.breaker_settings())
         worker = Worker(url, address.host, role, connection.backend, address.is_http, health)

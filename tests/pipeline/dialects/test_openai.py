@@ -6,6 +6,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO, control
+from tests.support.tiny_model import write_tiny_model
+from tokenway_pipeline.model.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -100,6 +102,18 @@ async def test_echo_scores_the_prompt(cluster, says):
     assert logprobs["text_offset"] == [0, 12, 15, 16, 17, 17]
     assert [value is None for value in logprobs["token_logprobs"]] == [True] + [False] * 5
     assert [top and len(top) for top in logprobs["top_logprobs"]] == [None] + [1] * 5
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+async def test_echo_leaves_out_the_space_that_sentencepiece_adds(start, tmp_path, as_ids):
+    folder = write_tiny_model(tmp_path, sentencepiece=True)
+    ids = Tokenizer.load(folder).encode("a be cat", add_special_tokens=False)
+    body = {"prompt": ids if as_ids else "a be cat", "add_special_tokens": False, "max_tokens": 0}
+    reply = await (await start(model=folder)).whole(
+        COMPLETIONS, {**body, "echo": True, "logprobs": 0}
+    )
+    [choice] = reply["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a be cat", [0, 1, 4])
 
 
 async def test_echo_of_ids_shows_their_text(single, tokenizer):

@@ -176,3 +176,24 @@ async def test_first_tokens_show_the_prefill_speed(start, protocol, stream, lear
         await route(cluster, ids(seed, 1100), tokens=3, stream=stream)
     [pool] = cluster.router.registry.pools.values()
     assert pool.prefill_speed.is_measured == learns
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+async def test_each_way_of_naming_an_episode_is_a_routing_key(start, protocol):
+    sim = {"protocol": protocol}
+    cluster = await start(
+        count=3, sim=sim, policy="consistent_hashing", routing_key_headers=["X-Mine"]
+    )
+
+    async def home(headers, **fields):
+        chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, **fields}
+        answer = await cluster.post("/v1/chat/completions", chat, headers=EXPLAIN | headers)
+        return legs(answer)[0]["worker"]
+
+    names = ["x-mine", "X-SMG-Routing-Key", "X-Session-ID", "session-id"]
+    for key in map(str, range(6)):
+        expected = await home({"X-SMG-Routing-Key": key})
+        assert await home({}, prompt_cache_key=key) == expected
+        for rank, name in enumerate(names):
+            outranked = dict.fromkeys(names[rank + 1 :], "other")
+            assert await home({name: key, **outranked}, prompt_cache_key="other") == expected

@@ -137,4 +137,8 @@ class CompletionChoice(OpenAIChoice):
             # An echoed prompt shows the special tokens that the client wrote in it.
             written = limit and self._texts[0].startswith(name[token_id], self._offset)
             if written or token_id not in hidden:
-                self._offset += len(tokenizer.piece(token_id).translate(None, _CONTINUATION_BYTES))
+                piece = tokenizer.piece(token_id)
+                # SentencePiece puts a space of its own before a text, and after a special token.
+                if limit and not self._texts[0].startswith(" ", self._offset):
+                    piece = piece.removeprefix(b" ")
+                self._offset += len(piece.translate(None, _CONTINUATION_BYTES))

@@ -50,7 +50,7 @@ REFUSED = {
     ),
     "model-alias model-id-from": "Name the model on the worker, with `--served-model-name`",
     "health-check-port": "Probe `/liveness` and `/readiness` on `--port`",
-    "routing-key-override routing-key-headers sticky-sessions": (
+    "routing-key-override sticky-sessions": (
         "Give `--policy manual`, and send `X-SMG-Routing-Key`"
     ),
     "worker-overload-shed prefill-max-inflight-requests-per-worker prefill-queue-*": (

@@ -174,3 +174,15 @@ async def test_any_chunking_gives_one_reply_down_to_single_bytes(start, tmp_path
     assert [(tool, json.loads(arguments)) for tool, arguments in calls] == CALLS
     start_of_gap, end_of_gap = sorted(chance.sample(range(len(data)), 2))
     await reply(data[:start_of_gap] + chance.randbytes(2) + data[end_of_gap:])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, ("one", "", [], "stop")),
+        ({"stops_skip_reasoning": True}, ("one\ntwo", "red", [], "stop")),
+    ],
+)
+async def test_a_stop_string_in_the_reasoning(start, agent_model, flags, expected):
+    cluster = await start(model=agent_model, **flags)
+    assert await reply_to(cluster, "<think>one\ntwo</think>\n\nred\nblue", stop="\n") == expected
