@@ -70,11 +70,9 @@ class ModelFormats:
         if template is None:
             return cls.choose("", tools, reasoning)
         source = template.source + template.for_tools.source
-        named, probes = (
-            cls.choose(source, tools, reasoning),
-            Probes(template.for_tools, stop_tokens),
-        )
+        named = cls.choose(source, tools, reasoning)
         calls, thoughts = named.tools, named.reasoning
+        probes = Probes(template.for_tools, stop_tokens)
         # A parser that is turned off is at no fault, so the proof uses the one that would serve.
         reader = thoughts if reasoning != _OFF else detect_reasoning_format(source)
         is_given = reasoning in REASONING_FORMATS and reasoning != _OFF
@@ -94,12 +92,10 @@ class ModelFormats:
         return cls(calls, reader, fault)
 
     @classmethod
-    def choose(cls, template_source: str, tools: str | None, reasoning: str | None) -> Self:
+    def choose(cls, source: str, tools: str | None, reasoning: str | None) -> Self:
         """Only among the named formats, by the signs in a template's source, and with no proof."""
-        calls = TOOL_FORMATS.get(tools or "") or detect_tool_format(template_source)
-        thoughts = REASONING_FORMATS.get(reasoning or "") or detect_reasoning_format(
-            template_source
-        )
+        calls = TOOL_FORMATS.get(tools or "") or detect_tool_format(source)
+        thoughts = REASONING_FORMATS.get(reasoning or "") or detect_reasoning_format(source)
         return cls(
             calls if calls and calls.markers else None,
             thoughts if thoughts and thoughts.markers else None,

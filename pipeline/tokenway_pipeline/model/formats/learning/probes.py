@@ -23,9 +23,8 @@ Json = dict[str, Any]
 Call = tuple[str, Json]
 
 PREFIX = "probe"  # of every known word
-QUESTION, THOUGHT, ANSWER, RESULT = (
-    f"probe_{w}" for w in ("question", "thought", "answer", "result")
-)
+QUESTION, RESULT = "probe_question", "probe_result"
+THOUGHT, ANSWER = "probe_thought", "probe_answer"
 NAMES = ("probe_first", "probe_second")
 KEYS = ("probe_a", "probe_b")  # In the order in which a template that sorts them leaves them.
 VALUES = ("probe_x", "probe_y")
