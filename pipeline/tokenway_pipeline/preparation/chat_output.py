@@ -44,7 +44,9 @@ def plan_parsing(
                 "separate_reasoning", "ignored, since the calls are found after the reasoning"
             )
         else:
-            reasoning, has_channels = None, False
+            # The parser must still know a thought, or it would send the calls drafted there.
+            reasoning = reasoning.in_content if reasoning and finds_calls else None
+            has_channels = False
     if not (finds_calls or reasoning or has_channels):
         return None
     return Parsing(

@@ -19,13 +19,13 @@ from tokenway_pipeline.processing.token_bytes import read_token_bytes
 
 
 class SampleParser:
-    __slots__ = ("_has_reasoned", "_parser", "_parsing", "_sample")
+    __slots__ = ("_cut_off", "_has_reasoned", "_parser", "_parsing", "_sample")
 
     def __init__(self, sample: Sample, parsing: Parsing) -> None:
         self._sample = sample
         self._parsing = parsing
         self._parser = _open_parser(parsing)
-        self._has_reasoned = False
+        self._has_reasoned = self._cut_off = False
 
     @property
     def calls_complete(self) -> bool:
@@ -36,8 +36,8 @@ class SampleParser:
         pieces = self._parser.feed(text) if text else []
         if finish is not None:
             # A stop string, like a limit, ends the output where the model would have gone on.
-            cut_off = finish.reason != "stop" or isinstance(finish.matched, str)
-            pieces = pieces + self._parser.finish(cut_off=cut_off)
+            self._cut_off = finish.reason != "stop" or isinstance(finish.matched, str)
+            pieces = pieces + self._parser.finish(cut_off=self._cut_off)
         for piece in pieces:
             if type(piece) is Reasoning:
                 self._has_reasoned = True
@@ -50,8 +50,9 @@ class SampleParser:
     def reasoning_tokens(self, ids: Sequence[int]) -> int | None:
         """`ids` is the whole output. None where it is not searched for reasoning."""
         if not self._has_reasoned:
-            return 0 if self._parsing.reasoning else None
-        return _count_reasoning_tokens(self._sample, ids, self._parsing)
+            form = self._parsing.reasoning
+            return 0 if form and not form.stays_in_content else None
+        return _count_reasoning_tokens(self._sample, ids, self._parsing, self._cut_off)
 
 
 def _open_parser(parsing: Parsing) -> OutputParser:
@@ -64,7 +65,9 @@ def _open_parser(parsing: Parsing) -> OutputParser:
     )
 
 
-def _count_reasoning_tokens(sample: Sample, ids: Sequence[int], parsing: Parsing) -> int:
+def _count_reasoning_tokens(
+    sample: Sample, ids: Sequence[int], parsing: Parsing, cut_off: bool
+) -> int:
     """The tokens of each block of reasoning, with its markers.
 
     It reads the ids once the reply has ended, so the count costs a stream nothing for each token
@@ -77,14 +80,16 @@ def _count_reasoning_tokens(sample: Sample, ids: Sequence[int], parsing: Parsing
     # A byte that is no character becomes one question mark, so that the offsets hold.
     data = b"".join(token_bytes).decode(errors="surrogateescape").encode(errors="replace")
     count = counted_to = 0
-    for start, end in _reasoning_spans(data.decode(), parsing):
+    for start, end in _reasoning_spans(data.decode(), parsing, cut_off):
         first = max(counted_to, bisect_right(token_ends, start) if start else 0)
         counted_to = len(ids) if end is None else bisect_left(token_ends, end) + 1
         count += counted_to - first
     return count
 
 
-def _reasoning_spans(text: str, parsing: Parsing) -> Iterator[tuple[int, int | None]]:
+def _reasoning_spans(
+    text: str, parsing: Parsing, cut_off: bool
+) -> Iterator[tuple[int, int | None]]:
     """In bytes. A block that the reply ends in has no end."""
     form, parser, offset = parsing.reasoning, _open_parser(parsing), 0
     opener, closer = (form.open, form.close) if form and form.close else ("", harmony.END)
@@ -92,7 +97,7 @@ def _reasoning_spans(text: str, parsing: Parsing) -> Iterator[tuple[int, int | N
     # Each part but the last ends with a closing marker, so each holds at most one block.
     for part in [*(before + closer for before in closed), rest]:
         is_closed = part.endswith(closer)
-        pieces = parser.feed(part) if is_closed else parser.feed(part) + parser.finish()
+        pieces = parser.feed(part) + ([] if is_closed else parser.finish(cut_off=cut_off))
         if thoughts := [piece for piece in pieces if isinstance(piece, Reasoning)]:
             start, end = 0, offset + len(part.encode()) if is_closed else None
             if pieces[0] is not thoughts[0]:

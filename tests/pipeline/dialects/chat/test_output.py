@@ -64,6 +64,11 @@ async def test_a_call_in_a_thought_is_real_only_if_the_model_ends_its_turn(agent
     assert await reply_to(agent, text + "!", tools=TOOLS, max_tokens=length) == (*draft, "length")
     assert await reply_to(agent, text + "!", tools=TOOLS, stop="!") == (*draft, "stop")
     assert await reply_to(agent, text + "</think>", tools=TOOLS) == (*draft, "stop")
+    reply = await reply_to(agent, text + "</think>No.", tools=TOOLS, separate_reasoning=False)
+    assert reply == (None, text + "</think>No.", [], "stop")
+    body = {"messages": HELLO, "tools": TOOLS, "max_tokens": length, **saying(agent, text + "!")}
+    usage = (await agent.whole(CHAT, body))["usage"]
+    assert usage["completion_tokens_details"]["reasoning_tokens"] == length
 
 
 async def test_a_format_is_learned_and_its_special_tokens_are_kept(start, tmp_path, caplog):
