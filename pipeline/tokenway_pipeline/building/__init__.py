@@ -64,6 +64,8 @@ def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceCo
                 lora=sample.lora and (worker.profile.loras or {}).get(sample.lora, sample.lora),
                 embeds=sample.embeds,
                 trace=trace,
+                images=sample.images,
+                cache_keys=sample.cache_keys,
             ),
         )
         for worker in placement.workers

@@ -95,6 +95,13 @@ class SampleLeg(RunningLeg):
                 error.worker_urls.append(self.worker.url)
                 self._attempt.crashed(error)
 
+    def on_prompt_length(self, tokens: int) -> None:
+        try:
+            if tokens:
+                self._sink.prompt_length(tokens)
+        except WorkerError as error:
+            self._give_up(error)
+
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
         attempt, sink = self._attempt, self._sink
         began = attempt.heard = self._health.heard = perf_counter()

@@ -25,6 +25,11 @@ class Feature(Enum):
     SAMPLING_MASK = _EXTENDED.format("sampling-mask")
     HIDDEN_STATES = _EXTENDED.format("hidden-states")
     OUTPUT_STORE = "a single worker, not a pair: " + _EXTENDED.format("output-store")
+    IMAGES = (
+        "a vision model on an http:// worker, on vLLM with --mm-processor, on SGLang 1.0's "
+        "--grpc-port, or under `tokenway worker --engine sglang`"
+    )
+    CACHE_KEYS = "an http:// worker, SGLang 1.0's --grpc-port, or a `tokenway worker`"
     LORA_PATH = "an SGLang worker, which looks up an adapter's name itself"
     SINGLE_HTTP = "a single http:// worker, not a pair"
 

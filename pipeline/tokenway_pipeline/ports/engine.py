@@ -90,6 +90,21 @@ class Bootstrap(Record):
     room: int
 
 
+class Image(Record):
+    """The worker reads it, and expands its placeholder among the prompt's ids into many tokens."""
+
+    url: bytes
+    position: int  # of the placeholder
+    digest: int  # of the URL, in as many bits as an id has
+
+
+class CacheKeys(Record):
+    """Requests share cached prefixes only if both are equal."""
+
+    cache_salt: str = ""
+    extra_key: str = ""
+
+
 class EngineRequest(Record):
     id: str
     prompt_ids: Sequence[int]
@@ -104,6 +119,8 @@ class EngineRequest(Record):
     embeds: bool = False  # whether it asks for the prompt's vector, and not for tokens
     trace: TraceContext = ()  # goes as the call's metadata
     handoff: str | None = None  # for a leg that follows another: that one's `Finish.handoff`
+    images: Sequence[Image] = ()
+    cache_keys: CacheKeys | None = None
 
 
 @dataclass(slots=True)
@@ -148,6 +165,9 @@ class EngineListener(Protocol):
         self, cached_tokens: int, logprobs: Logprobs | None, weight_version: str | None
     ) -> None:
         """News about the prompt. It can come more than once, and after tokens."""
+
+    def on_prompt_length(self, tokens: int) -> None:
+        """Only for a request with images: its length once they are expanded. 0 tells nothing."""
 
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None: ...
 

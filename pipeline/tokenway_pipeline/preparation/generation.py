@@ -14,7 +14,7 @@ from tokenway_pipeline.model import Model
 from tokenway_pipeline.ports.engine import Constraint, LogprobOptions, RequestKind
 from tokenway_pipeline.preparation.conversation import Conversation
 from tokenway_pipeline.preparation.prompts import PromptInput, check_sample_count, is_batch
-from tokenway_pipeline.preparation.schemas import SamplingFields, TrainerFields
+from tokenway_pipeline.preparation.schemas import CacheFields, SamplingFields, TrainerFields
 
 
 class Task(Enum):
@@ -90,6 +90,7 @@ class Generation(Record):
     kind: RequestKind | None  # whose sampling defaults apply
     trainer_fields: TrainerFields | None = None
     sample_ids: Sequence[str] | None = None  # where they are not all `id`
+    cache_fields: CacheFields | None = None
 
 
 def raw_prompts(

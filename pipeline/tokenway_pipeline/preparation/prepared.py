@@ -13,7 +13,7 @@ from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats import ReasoningFormat, ReplyConstraint, Tool, ToolFormat
 from tokenway_pipeline.model.formats.opening import Opening
-from tokenway_pipeline.ports.engine import Extras, LogprobOptions, Sampling
+from tokenway_pipeline.ports.engine import CacheKeys, Extras, Image, LogprobOptions, Sampling
 from tokenway_pipeline.preparation.bodies import Payload
 
 if TYPE_CHECKING:  # These come later, and import this module.
@@ -123,6 +123,8 @@ class Sample(Record):
     relay: Relay | None = None
     # For the rest of an output that another worker began: the weights that made the start.
     weight_version: str | None = None
+    images: Sequence[Image] = ()  # With any, the prompt is longer than `prompt_ids`.
+    cache_keys: CacheKeys | None = None
 
     @property
     def part_ids(self) -> Sequence[str]:

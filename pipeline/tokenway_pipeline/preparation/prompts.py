@@ -8,6 +8,7 @@ from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.packed_ids import PackedIds, largest
+from tokenway_pipeline.ports.engine import Image
 
 PromptInput = str | list[int] | list[str] | list[list[int]]
 
@@ -15,6 +16,7 @@ PromptInput = str | list[int] | list[str] | list[list[int]]
 class Prompt(Record):
     ids: PackedIds
     text: str | None
+    images: Sequence[Image] = ()
 
 
 def is_batch(given: PromptInput) -> bool:

@@ -6,7 +6,7 @@ from tokenway_pipeline.fleet import can_serve
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats.opening import read_opening
-from tokenway_pipeline.ports.engine import Constraint
+from tokenway_pipeline.ports.engine import CacheKeys, Constraint
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.chat_constraints import settle_constraint
 from tokenway_pipeline.preparation.chat_output import (
@@ -54,6 +54,7 @@ def make_samples(
             settled = options
             seeded = _with_possible_seed(options, target, audit)
             sampling = read_sampling(seeded, generation.kind, model, audit)
+        cache_keys = _cache_keys(generation, prompt_index, audit)
         first, ids = len(samples), generation.sample_ids
         samples += [
             Sample(
@@ -74,10 +75,26 @@ def make_samples(
                 lora=loras[prompt_index],
                 embeds=embeds,
                 parsing=parsing,
+                images=prompt.images,
+                cache_keys=cache_keys,
             )
             for index in range(options.sampling.n)
         ]
     return samples
+
+
+def _cache_keys(generation: Generation, prompt_index: int, audit: Audit) -> CacheKeys | None:
+    fields, count = generation.cache_fields, len(generation.prompts)
+    if fields is None or not (fields.cache_salt or fields.extra_key):
+        return None
+    keys = {}
+    for name, given in ("cache_salt", fields.cache_salt), ("extra_key", fields.extra_key):
+        if given and isinstance(given, list) and len(given) != count:
+            raise FieldError(name, f"has {len(given)} entries for {count} prompts")
+        if key := given and (given if isinstance(given, str) else given[prompt_index]):
+            audit.need(name, Feature.CACHE_KEYS)
+            keys[name] = key
+    return CacheKeys(**keys) if keys else None
 
 
 def _read_raw(raw: RawPrompt, model: Model) -> Prompt:

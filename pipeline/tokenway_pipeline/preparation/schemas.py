@@ -88,6 +88,13 @@ class ModelFields(Body):
     lora_path: str | list[str | None] | None = None
 
 
+class CacheFields(Body):
+    """What keeps requests apart in an engine's prefix cache. A list has one for each prompt."""
+
+    cache_salt: str | Texts | None = None
+    extra_key: str | Texts | None = None
+
+
 class SamplingFields(Body):
     """The sampling parameters that have one name on every route. None takes the default."""
 

@@ -75,6 +75,14 @@ class SampleSink(Sink):
             self._writer.prompt_logprobs = logprobs
             self._owes_prompt = False
 
+    def prompt_length(self, tokens: int) -> None:
+        """The worker's count, which alone includes the tokens of the images."""
+        if not self._resumed_at:
+            self._writer.prompt_tokens = tokens
+        elif tokens != (expected := self._writer.prompt_tokens + self._resumed_at):
+            cause = f"the worker that took over read {tokens} tokens in place of {expected}"
+            raise WorkerError(502, cause)
+
     def made_by(self, weight_version: str) -> None:
         """The worker's own word outranks what it said when the router last asked."""
         if self._resumed_at == len(self._ids) > 0 and weight_version != self._writer.weight_version:
@@ -193,7 +201,7 @@ class SampleSink(Sink):
         # The prompt of a resumed sample has been counted.
         if self._resumed_at or not (self._ids or self._finishes):
             return 0, 0, writer.completion_tokens, 1
-        return len(self._sample.prompt_ids), writer.cached_tokens, writer.completion_tokens, 1
+        return writer.prompt_tokens, writer.cached_tokens, writer.completion_tokens, 1
 
     def _reported(self) -> Finish | None:
         return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)

@@ -17,6 +17,7 @@ class SampleWriter(ABC):
 
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
+        self.prompt_tokens = len(sample.prompt_ids)  # With images, the worker's count replaces it.
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.arrived_ids = array("I")  # from every attempt; those past that count were dropped

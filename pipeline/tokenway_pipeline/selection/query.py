@@ -1,10 +1,11 @@
 """A job, as a policy sees it."""
 
+from array import array
 from collections.abc import Sequence
 
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.fleet.cache import Cursor, pack, tokens_in
-from tokenway_pipeline.preparation.prepared import Job, Relay
+from tokenway_pipeline.preparation.prepared import Job, Relay, Sample
 
 
 class Query:
@@ -51,9 +52,17 @@ class Query:
     def blocks(self) -> tuple[list[int], Cursor]:
         """The keys of the prompt's blocks, and its end."""
         if self._blocks is None:
-            if isinstance(job := self.job, Relay):
-                start, data = job.prefix()
-            else:
-                start, data = Cursor.start(job.lora or ""), pack(job.prompt_ids)
+            job = self.job
+            start, data = job.prefix() if isinstance(job, Relay) else _prefix(job)
             self._blocks = start.advance(data)
         return self._blocks
+
+
+def _prefix(sample: Sample) -> tuple[Cursor, bytes]:
+    keys, ids = sample.cache_keys, sample.prompt_ids
+    if sample.images:  # Every image has the same placeholder, so its digest takes that place.
+        ids = array("I", ids)
+        for image in sample.images:
+            ids[image.position] = image.digest
+    salt = keys.cache_salt + keys.extra_key if keys else ""
+    return Cursor.start(sample.lora or "", salt), pack(ids)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("rid", "input_ids", "stream", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "bootstrap_host", "bootstrap_port", "bootstrap_room", "require_reasoning")
+    __slots__ = ("rid", "input_ids", "stream", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "bootstrap_host", "bootstrap_port", "bootstrap_room", "image_data", "extra_key", "cache_salt", "require_reasoning")
     RID_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,9 @@ class Request(_message.Message):
     BOOTSTRAP_HOST_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_PORT_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_ROOM_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_DATA_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_KEY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_REASONING_FIELD_NUMBER: _ClassVar[int]
     rid: OneString
     input_ids: OneIds
@@ -31,8 +34,32 @@ class Request(_message.Message):
     bootstrap_host: OneNullableString
     bootstrap_port: OneNullableInt
     bootstrap_room: OneNullableInt
+    image_data: Media
+    extra_key: OneString
+    cache_salt: OneString
     require_reasoning: bool
-    def __init__(self, rid: _Optional[_Union[OneString, _Mapping]] = ..., input_ids: _Optional[_Union[OneIds, _Mapping]] = ..., stream: _Optional[bool] = ..., sampling_params: _Optional[_Union[OneSampling, _Mapping]] = ..., return_logprob: _Optional[_Union[OneBool, _Mapping]] = ..., logprob_start_len: _Optional[_Union[OneInt, _Mapping]] = ..., top_logprobs_num: _Optional[_Union[OneInt, _Mapping]] = ..., token_ids_logprob: _Optional[_Union[OneIds, _Mapping]] = ..., bootstrap_host: _Optional[_Union[OneNullableString, _Mapping]] = ..., bootstrap_port: _Optional[_Union[OneNullableInt, _Mapping]] = ..., bootstrap_room: _Optional[_Union[OneNullableInt, _Mapping]] = ..., require_reasoning: _Optional[bool] = ...) -> None: ...
+    def __init__(self, rid: _Optional[_Union[OneString, _Mapping]] = ..., input_ids: _Optional[_Union[OneIds, _Mapping]] = ..., stream: _Optional[bool] = ..., sampling_params: _Optional[_Union[OneSampling, _Mapping]] = ..., return_logprob: _Optional[_Union[OneBool, _Mapping]] = ..., logprob_start_len: _Optional[_Union[OneInt, _Mapping]] = ..., top_logprobs_num: _Optional[_Union[OneInt, _Mapping]] = ..., token_ids_logprob: _Optional[_Union[OneIds, _Mapping]] = ..., bootstrap_host: _Optional[_Union[OneNullableString, _Mapping]] = ..., bootstrap_port: _Optional[_Union[OneNullableInt, _Mapping]] = ..., bootstrap_room: _Optional[_Union[OneNullableInt, _Mapping]] = ..., image_data: _Optional[_Union[Media, _Mapping]] = ..., extra_key: _Optional[_Union[OneString, _Mapping]] = ..., cache_salt: _Optional[_Union[OneString, _Mapping]] = ..., require_reasoning: _Optional[bool] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("many",)
+    class Source(_message.Message):
+        __slots__ = ("url",)
+        URL_FIELD_NUMBER: _ClassVar[int]
+        url: str
+        def __init__(self, url: _Optional[str] = ...) -> None: ...
+    class Entry(_message.Message):
+        __slots__ = ("value",)
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        value: Media.Source
+        def __init__(self, value: _Optional[_Union[Media.Source, _Mapping]] = ...) -> None: ...
+    class List(_message.Message):
+        __slots__ = ("items",)
+        ITEMS_FIELD_NUMBER: _ClassVar[int]
+        items: _containers.RepeatedCompositeFieldContainer[Media.Entry]
+        def __init__(self, items: _Optional[_Iterable[_Union[Media.Entry, _Mapping]]] = ...) -> None: ...
+    MANY_FIELD_NUMBER: _ClassVar[int]
+    many: Media.List
+    def __init__(self, many: _Optional[_Union[Media.List, _Mapping]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_new_tokens", "stop_token_ids", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens", "json_schema", "regex", "ebnf", "structural_tag", "ignore_eos", "stream_interval", "logit_bias", "sampling_seed", "custom_params", "use_remaining_context")
@@ -102,7 +129,8 @@ class Frame(_message.Message):
     def __init__(self, meta_info: _Optional[_Union[Meta, _Mapping]] = ..., output_ids: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
 
 class Meta(_message.Message):
-    __slots__ = ("completion_tokens", "finish_reason", "output_token_logprobs", "input_token_logprobs", "output_top_logprobs", "input_top_logprobs", "output_token_ids_logprobs", "cached_tokens", "weight_version")
+    __slots__ = ("prompt_tokens", "completion_tokens", "finish_reason", "output_token_logprobs", "input_token_logprobs", "output_top_logprobs", "input_top_logprobs", "output_token_ids_logprobs", "cached_tokens", "weight_version")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKEN_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +140,7 @@ class Meta(_message.Message):
     OUTPUT_TOKEN_IDS_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
     completion_tokens: int
     finish_reason: Finish
     output_token_logprobs: Logprobs
@@ -121,7 +150,7 @@ class Meta(_message.Message):
     output_token_ids_logprobs: _containers.RepeatedCompositeFieldContainer[Row]
     cached_tokens: int
     weight_version: str
-    def __init__(self, completion_tokens: _Optional[int] = ..., finish_reason: _Optional[_Union[Finish, _Mapping]] = ..., output_token_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., input_token_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., output_top_logprobs: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., input_top_logprobs: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., output_token_ids_logprobs: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., finish_reason: _Optional[_Union[Finish, _Mapping]] = ..., output_token_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., input_token_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., output_top_logprobs: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., input_top_logprobs: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., output_token_ids_logprobs: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("logprob", "token_id")

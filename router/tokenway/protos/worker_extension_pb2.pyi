@@ -16,6 +16,8 @@ class Ability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ABILITY_SAMPLING_MASK: _ClassVar[Ability]
     ABILITY_HIDDEN_STATES: _ClassVar[Ability]
     ABILITY_OUTPUT_STORE: _ClassVar[Ability]
+    ABILITY_IMAGES: _ClassVar[Ability]
+    ABILITY_CACHE_KEYS: _ClassVar[Ability]
 
 class SamplingMaskMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -29,6 +31,8 @@ ABILITY_INDEXER_TOPK: Ability
 ABILITY_SAMPLING_MASK: Ability
 ABILITY_HIDDEN_STATES: Ability
 ABILITY_OUTPUT_STORE: Ability
+ABILITY_IMAGES: Ability
+ABILITY_CACHE_KEYS: Ability
 SAMPLING_MASK_MODE_OFF: SamplingMaskMode
 SAMPLING_MASK_MODE_SELECTED: SamplingMaskMode
 SAMPLING_MASK_MODE_SUPPORT: SamplingMaskMode
@@ -52,20 +56,26 @@ class GenerateRequestExtension(_message.Message):
     def __init__(self, options: _Optional[_Union[Options, _Mapping]] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("seed", "routed_experts_start", "indexer_topk_start", "hidden_states_start", "sampling_mask", "outputs_via_store")
+    __slots__ = ("seed", "routed_experts_start", "indexer_topk_start", "hidden_states_start", "sampling_mask", "outputs_via_store", "image_urls", "cache_salt", "extra_key")
     SEED_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_START_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_START_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_START_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_VIA_STORE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_URLS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_KEY_FIELD_NUMBER: _ClassVar[int]
     seed: int
     routed_experts_start: int
     indexer_topk_start: int
     hidden_states_start: int
     sampling_mask: SamplingMaskMode
     outputs_via_store: bool
-    def __init__(self, seed: _Optional[int] = ..., routed_experts_start: _Optional[int] = ..., indexer_topk_start: _Optional[int] = ..., hidden_states_start: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., outputs_via_store: _Optional[bool] = ...) -> None: ...
+    image_urls: _containers.RepeatedScalarFieldContainer[str]
+    cache_salt: str
+    extra_key: str
+    def __init__(self, seed: _Optional[int] = ..., routed_experts_start: _Optional[int] = ..., indexer_topk_start: _Optional[int] = ..., hidden_states_start: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., outputs_via_store: _Optional[bool] = ..., image_urls: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ..., extra_key: _Optional[str] = ...) -> None: ...
 
 class GenerateResponseExtension(_message.Message):
     __slots__ = ("outputs",)

@@ -56,7 +56,11 @@ def _check_extras(job: Job, abilities: frozenset[Ability]) -> None:
         "seed": job.sampling.seed is not None,
         "sampling_mask": job.extras.sampling_mask,
         "output_store": job.extras.via_store,
+        "images": job.images,
     }
+    scores_prompt = job.logprobs is not None and job.logprobs.prompt_start is not None
+    if job.images and (job.extras.row_starts or scores_prompt):
+        raise RefusalError("images", "cannot be combined with rows or the prompt's logprobs")
     for kind, start in job.extras.row_starts.items():
         needs[kind] = True
         _check_range(f"{kind}_start", start, 0, len(job.prompt))

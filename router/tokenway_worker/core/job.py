@@ -1,10 +1,11 @@
 """One request to a worker, free of any wire format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
 RowKind = Literal["routed_experts", "indexer_topk", "hidden_states"]
-Ability = RowKind | Literal["seed", "sampling_mask", "output_store"]
+Ability = RowKind | Literal["seed", "sampling_mask", "output_store", "images", "cache_keys"]
 MaskMode = Literal["selected", "support"]
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 
@@ -88,5 +89,7 @@ class Job:
     dp_rank: int | None
     require_reasoning: bool = False
     namespace: CacheNamespace = field(default_factory=CacheNamespace)
+    images: Sequence[str] = ()
+    """URLs. `prompt` has a placeholder for each, which the engine expands."""
     unmodelled_fields: tuple[str, ...] = ()
-    """Fields, such as an image, that would change a real model's output and no engine here has."""
+    """Fields, such as a video, that would change a real model's output and no engine here has."""

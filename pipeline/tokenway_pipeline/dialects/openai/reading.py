@@ -66,7 +66,8 @@ def read_generation(
         keep_stop=request.include_stop_str_in_output,
     )
     reply_id = request.rid or f"{id_prefix}-{new_id()}"
-    return Generation(reply_id, prompts, [options] * len(prompts), request.stream, kind, request)
+    each = [options] * len(prompts)
+    return Generation(reply_id, prompts, each, request.stream, kind, request, cache_fields=request)
 
 
 def _length(request: OpenAIRequest, default: int | None) -> Length:

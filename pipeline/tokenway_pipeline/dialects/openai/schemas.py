@@ -19,6 +19,7 @@ from tokenway_pipeline.preparation.field_rules import (
 from tokenway_pipeline.preparation.schemas import (
     TRAINER_FIELDS,
     Body,
+    CacheFields,
     Count,
     Int,
     ModelFields,
@@ -62,7 +63,7 @@ class StructuredOutputs(Body):
     )
 
 
-class OpenAIRequest(ModelFields, SamplingFields, TrainerFields):
+class OpenAIRequest(ModelFields, CacheFields, SamplingFields, TrainerFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: Count | None = None

@@ -69,7 +69,7 @@ class OpenAIChoice(MetaInfoWriter):
 
     def _with_usage(self, events: bytes) -> bytes:
         """As in the engines, the counts are this choice's own."""
-        usage = encode(_counts(len(self.sample.prompt_ids), self.completion_tokens))
+        usage = encode(_counts(self.prompt_tokens, self.completion_tokens))
         return events.replace(_NO_USAGE, b'],"usage":%b}\n\n' % usage)
 
     def _record(self, ids: list[int], logprobs: Logprobs | None) -> None:
@@ -150,7 +150,7 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
             # A prompt counts once, with its first sample: the others found what that one cached.
             if choice.sample.prompt_index == prompts:
                 prompts += 1
-                prompt += len(choice.sample.prompt_ids)
+                prompt += choice.prompt_tokens
                 cached += choice.cached_tokens
         usage = _counts(prompt, completion)
         usage["prompt_tokens_details"] = {"cached_tokens": cached}

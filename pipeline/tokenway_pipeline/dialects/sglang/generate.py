@@ -107,7 +107,16 @@ class GenerateDialect(Dialect[GenerateRequest]):
         ]
         named = body.rid if isinstance(body.rid, str) else None
         reply_id = named or (ids[0] if len(ids) == 1 else new_id())
-        return Generation(reply_id, prompts, options, body.stream, RequestKind.NATIVE, body, ids)
+        return Generation(
+            reply_id,
+            prompts,
+            options,
+            body.stream,
+            RequestKind.NATIVE,
+            body,
+            ids,
+            cache_fields=body,
+        )
 
     def writer(
         self, body: GenerateRequest, generation: Generation, model: Model, request: Request

@@ -108,7 +108,7 @@ class MetaColumns:
         meta: dict[str, Any] = {
             "id": writer.sample.id,
             "finish_reason": finish and _finish_reason(finish, writer.completion_tokens),
-            "prompt_tokens": len(writer.sample.prompt_ids),
+            "prompt_tokens": writer.prompt_tokens,
             "completion_tokens": writer.completion_tokens,
             "cached_tokens": writer.cached_tokens,
             "weight_version": writer.weight_version,

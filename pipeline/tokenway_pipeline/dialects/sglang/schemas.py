@@ -12,6 +12,7 @@ from tokenway_pipeline.preparation.field_rules import (
     sglang,
 )
 from tokenway_pipeline.preparation.schemas import (
+    CacheFields,
     Count,
     CountOrOff,
     Int,
@@ -42,7 +43,7 @@ class SamplingParams(SamplingFields):
     NULLABLE_FIELDS: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})
 
 
-class GenerateRequest(ModelFields, TrainerFields):
+class GenerateRequest(ModelFields, CacheFields, TrainerFields):
     """In a batch, an option is either one value for all prompts or a list with one for each."""
 
     text: str | Texts | None = None

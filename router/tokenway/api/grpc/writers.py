@@ -68,7 +68,7 @@ class ChoiceWriter(SampleWriter):
 
     def usage(self) -> pb.Usage:
         return pb.Usage(
-            prompt_tokens=len(self.sample.prompt_ids),
+            prompt_tokens=self.prompt_tokens,
             completion_tokens=self.completion_tokens,
             cached_tokens=self.cached_tokens,
         )

@@ -136,6 +136,16 @@ class EmbedCall(GrpcCall):
             self._listener.on_finish(Finish("length", embedding=reply.embedding[:]))
 
 
+def nested(parts: list[bytes], *numbers: int) -> list[bytes]:
+    """`parts` as the value of the field that these numbers lead to, from the outermost message.
+
+    Appended to a message, it merges into it. An image is then copied once, by the caller's join.
+    """
+    for number in reversed(numbers):
+        parts = [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(sum(map(len, parts))), *parts]
+    return parts
+
+
 def serialize_with_prompt(request: Any, ids: Sequence[int]) -> bytes:
     """For a message with `tokenized.input_ids`, as both SGLang's and vLLM's requests have."""
     if len(ids) < MANY_IDS or largest(ids) >> 28:
@@ -144,8 +154,8 @@ def serialize_with_prompt(request: Any, ids: Sequence[int]) -> bytes:
     # The library would take them one Python object at a time. A parser merges what is appended.
     outer = request.DESCRIPTOR.fields_by_name["tokenized"]
     inner = outer.message_type.fields_by_name["input_ids"]
-    field = _delimited(outer.number, _delimited(inner.number, _four_byte_varints(ids)))
-    return bytes(request.SerializeToString()) + field
+    field = nested([_four_byte_varints(ids)], outer.number, inner.number)
+    return b"".join([request.SerializeToString(), *field])
 
 
 def _four_byte_varints(ids: Sequence[int]) -> bytes:
@@ -154,10 +164,6 @@ def _four_byte_varints(ids: Sequence[int]) -> bytes:
     halves = value & 0x3FFF | value << 2 & 0x3FFF0000
     sevens = halves & 0x007F007F | halves << 1 & 0x7F007F00
     return (sevens | 0x00808080).astype("<u4", copy=False).tobytes()
-
-
-def _delimited(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(len(content)) + content
 
 
 def _varint(value: int) -> bytes:

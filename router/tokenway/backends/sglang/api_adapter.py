@@ -17,7 +17,8 @@ from tokenway_pipeline.ports.engine import EngineCall, EngineListener, EngineReq
 
 logger = logging.getLogger(__name__)
 
-_TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS})
+_FEATURES = frozenset({Feature.SEED, Feature.SGLANG, Feature.CACHE_KEYS})
+_TOKENIZER_FEATURES = frozenset({Feature.CONSTRAINT, Feature.MIN_TOKENS, Feature.IMAGES})
 # A port that drops what is sent to it must not hold the worker up for long.
 _HTTP_CONNECT_SECONDS = 2.0
 
@@ -70,7 +71,7 @@ class SglangApiAdapter:
             },
             role=settings.role({"disaggregation_mode": server.disaggregation_mode}),
             profile=Profile(
-                features=features | {Feature.SEED, Feature.SGLANG},
+                features=features | _FEATURES,
                 weight_version=version,
                 context_length=self._context_length,
                 max_prompt_length=positive(size - settings.PROMPT_MARGIN),

@@ -6,10 +6,11 @@ import msgspec
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from tokenway.backends.grpc.call import GrpcCall
+from tokenway.backends.grpc.call import GrpcCall, nested
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos import sglang_api_pb2 as pb
 from tokenway_pipeline.base.errors import EngineTimeoutError, WorkerError
+from tokenway_pipeline.base.limits import MAX_INT32
 from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
 
 SERVICE = "/sglang.api.v1.SglangService/"
@@ -18,11 +19,18 @@ _GENERATE = SERVICE + "Generate"
 _ABORTED = 499
 # How it ends a call whose next message, the first included, takes longer than it will wait.
 _TIMED_OUT = (StatusCode.DEADLINE_EXCEEDED, "Stream chunk timed out")
+_IMAGE_URL = (
+    pb.Request.IMAGE_DATA_FIELD_NUMBER,
+    pb.Media.MANY_FIELD_NUMBER,
+    pb.Media.List.ITEMS_FIELD_NUMBER,
+    pb.Media.Entry.VALUE_FIELD_NUMBER,
+    pb.Media.Source.URL_FIELD_NUMBER,
+)
 _parse = pb.Item.FromString
 
 
 class GenerateCall(GrpcCall):
-    __slots__ = ("_is_cumulative", "_owes_prompt", "_received", "_wants_logprobs")
+    __slots__ = ("_has_images", "_is_cumulative", "_owes_prompt", "_received", "_wants_logprobs")
 
     def __init__(
         self,
@@ -39,6 +47,7 @@ class GenerateCall(GrpcCall):
         self._wants_logprobs = logprobs is not None
         self._owes_prompt = logprobs is not None and logprobs.prompt_start is not None
         self._is_cumulative = is_cumulative
+        self._has_images = bool(request.images)
         self._received = 0
         self._stream = transport.open(_GENERATE, encoded, self, request.trace)
 
@@ -78,6 +87,8 @@ class GenerateCall(GrpcCall):
             super()._ended_unfinished(code, details)
 
     def _report_prompt(self, meta: pb.Meta) -> None:
+        if self._has_images:
+            self._listener.on_prompt_length(meta.prompt_tokens)
         logprobs = None
         if self._owes_prompt and (entries := meta.input_token_logprobs.entries):
             self._owes_prompt = False
@@ -141,7 +152,15 @@ def encode_request(request: EngineRequest, context_length: int | None) -> bytes:
         message.bootstrap_host.value.one = bootstrap.host
         message.bootstrap_port.value.one = bootstrap.port
         message.bootstrap_room.value.one = bootstrap.room
-    return message.SerializeToString()
+    if keys := request.cache_keys:
+        if keys.cache_salt:
+            message.cache_salt.one = keys.cache_salt
+        if keys.extra_key:
+            message.extra_key.one = keys.extra_key
+    parts = [message.SerializeToString()]
+    for image in request.images:
+        parts += nested([image.url], *_IMAGE_URL)
+    return b"".join(parts)
 
 
 def _sampling(request: EngineRequest, context_length: int | None) -> pb.Sampling:
@@ -160,11 +179,12 @@ def _sampling(request: EngineRequest, context_length: int | None) -> pb.Sampling
         sampling_seed=sampling.seed,
         stream_interval=request.stream_interval,
     )
-    if (most := sampling.max_new_tokens) is None:
+    most = sampling.max_new_tokens
+    # The server refuses a budget past the context, even one that is only a default.
+    room = context_length - len(request.prompt_ids) if context_length else MAX_INT32
+    if most is None or (request.images and most >= room):  # Only it knows what images leave.
         params.use_remaining_context = True
     else:
-        # The server refuses a budget past the context, even one that is only a default.
-        room = context_length - len(request.prompt_ids) if context_length else most
         params.max_new_tokens = min(most, room)
     if sampling.stop_token_ids:
         params.stop_token_ids.items.extend(sampling.stop_token_ids)

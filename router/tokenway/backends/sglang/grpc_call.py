@@ -25,6 +25,7 @@ _parse = pb.GenerateResponse.FromString
 
 class GenerateCall(GrpcCall):
     __slots__ = (
+        "_has_images",
         "_is_extended",
         "_received",
         "_rows_received",
@@ -48,6 +49,7 @@ class GenerateCall(GrpcCall):
         self._wants_only_ids = not (self._wants_logprobs or self._wants_masks)
         self._wants_extras = request.extras is not None
         self._is_extended = is_extended
+        self._has_images = bool(request.images)
         self._received = 0
         self._rows_received = 0
         self._stream = transport.open(_GENERATE, encode_request(request), self, request.trace)
@@ -108,6 +110,8 @@ class GenerateCall(GrpcCall):
     def _report_prompt(
         self, message: pb.GenerateStreamChunk | pb.GenerateComplete, more: Outputs | None
     ) -> None:
+        if self._has_images:
+            self._listener.on_prompt_length(message.prompt_tokens)
         logprobs = read_input_logprobs(message.input_logprobs) if self._wants_logprobs else None
         self._listener.on_prompt(
             message.cached_tokens, logprobs, more.weight_version if more else None

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from tokenway.backends.grpc.call import nested
 from tokenway.protos import worker_extension_pb2 as ext
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.fleet.features import Feature
@@ -14,7 +15,13 @@ _FEATURES = {
     ext.ABILITY_SAMPLING_MASK: Feature.SAMPLING_MASK,
     ext.ABILITY_HIDDEN_STATES: Feature.HIDDEN_STATES,
     ext.ABILITY_OUTPUT_STORE: Feature.OUTPUT_STORE,
+    ext.ABILITY_IMAGES: Feature.IMAGES,
+    ext.ABILITY_CACHE_KEYS: Feature.CACHE_KEYS,
 }
+_IMAGE_URLS = (
+    ext.GenerateRequestExtension.OPTIONS_FIELD_NUMBER,
+    ext.Options.IMAGE_URLS_FIELD_NUMBER,
+)
 _MASK_MODES = {
     None: ext.SAMPLING_MASK_MODE_OFF,
     "selected": ext.SAMPLING_MASK_MODE_SELECTED,
@@ -30,11 +37,11 @@ def read_announcement(model_info: bytes) -> frozenset[Feature] | None:
     return frozenset(_FEATURES[a] for a in extension.announcement.abilities if a in _FEATURES)
 
 
-def encode_options(request: EngineRequest) -> bytes:
+def encode_options(request: EngineRequest) -> list[bytes]:
     """Empty unless something is asked for, so that a stock worker gets a stock message."""
-    extras, seed = request.extras, request.sampling.seed
-    if extras is None and seed is None:
-        return b""
+    extras, seed, keys = request.extras, request.sampling.seed, request.cache_keys
+    if extras is None and seed is None and keys is None and not request.images:
+        return []
     options = ext.Options(seed=seed)
     if extras is not None:
         hidden_starts = {None: None, "all": 0, "last": len(request.prompt_ids) - 1}
@@ -46,7 +53,12 @@ def encode_options(request: EngineRequest) -> bytes:
             sampling_mask=_MASK_MODES[extras.sampling_mask],
             outputs_via_store=extras.via_store,
         )
-    return ext.GenerateRequestExtension(options=options).SerializeToString()
+    if keys is not None:
+        options.cache_salt, options.extra_key = keys.cache_salt, keys.extra_key
+    parts = [ext.GenerateRequestExtension(options=options).SerializeToString()]
+    for image in request.images:
+        parts += nested([image.url], *_IMAGE_URLS)
+    return parts
 
 
 def read_outputs(response: bytes) -> ext.Outputs:

@@ -55,7 +55,7 @@ def encode_request(request: EngineRequest) -> bytes:
         message.disaggregated_params.bootstrap_host = bootstrap.host
         message.disaggregated_params.bootstrap_port = bootstrap.port
         message.disaggregated_params.bootstrap_room = bootstrap.room
-    return serialize_with_prompt(message, request.prompt_ids) + encode_options(request)
+    return b"".join([serialize_with_prompt(message, request.prompt_ids), *encode_options(request)])
 
 
 def encode_embed_request(request: EngineRequest) -> bytes:

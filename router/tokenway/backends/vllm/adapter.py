@@ -36,7 +36,10 @@ class VllmGrpcAdapter(SmgAdapter):
         server: pb.GetServerInfoResponse = await self._ask("GetServerInfo")
         dp_size = positive(server.data_parallel_size) or 1
         self._connector = Connector(server.kv_connector, server.kv_engine_id, dp_size)
-        defers = server.constrained_decoding_start == "after_reasoning"
+        has = {
+            Feature.DEFERRED_GRAMMAR: server.constrained_decoding_start == "after_reasoning",
+            Feature.IMAGES: bool(server.mm_processor),
+        }
         context = positive(model.max_context_length)
         # vLLM's own route for token ids takes none of these.
         defaults = sampling_defaults(model.default_sampling_params_json)
@@ -49,7 +52,7 @@ class VllmGrpcAdapter(SmgAdapter):
             sampling_defaults={RequestKind.CHAT: defaults, RequestKind.COMPLETION: defaults},
             role=_ROLES.get(server.kv_role, Role.REGULAR),
             profile=Profile(
-                features=_FEATURES | {Feature.DEFERRED_GRAMMAR} if defers else _FEATURES,
+                features=_FEATURES.union(filter(has.get, has)),
                 eos_ids=frozenset(model.eos_token_ids),
                 context_length=context,
                 # The reported limit leaves no room for the one token that vLLM always makes.

@@ -18,7 +18,7 @@ _parse = pb.GenerateResponse.FromString
 
 
 class GenerateCall(GrpcCall):
-    __slots__ = ("_decodes", "_handoff", "_logprobs", "_received")
+    __slots__ = ("_decodes", "_handoff", "_has_images", "_logprobs", "_received")
 
     def __init__(
         self,
@@ -30,6 +30,7 @@ class GenerateCall(GrpcCall):
     ) -> None:
         super().__init__(request.id, listener, send_abort)
         self._logprobs = request.logprobs
+        self._has_images = bool(request.images)
         self._received = 0
         self._decodes = request.handoff is not None
         self._handoff = ""
@@ -80,6 +81,8 @@ class GenerateCall(GrpcCall):
                 self._listener.on_error(error)
 
     def _report_prompt(self, message: pb.GenerateStreamChunk | pb.GenerateComplete) -> None:
+        if self._has_images:
+            self._listener.on_prompt_length(message.prompt_tokens)
         if self._decodes:  # It can count all that prefill sent it as cached.
             return
         options, logprobs = self._logprobs, None

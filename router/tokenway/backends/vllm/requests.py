@@ -4,14 +4,18 @@ import json
 from dataclasses import dataclass
 from zlib import crc32
 
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from tokenway.backends.grpc.call import serialize_with_prompt
+from tokenway.backends.grpc.call import nested, serialize_with_prompt
 from tokenway_pipeline.base.limits import MAX_INT32
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.ports.engine import Bootstrap, EngineRequest
 
 _DEFAULT_MAX_LOGPROBS = 20
+
+_IMAGE = pb.MediaRef(modality=common_pb2.IMAGE).SerializeToString()
+_MEDIA_ITEMS = (pb.GenerateRequest.MEDIA_REFS_FIELD_NUMBER, pb.MediaRefs.ITEMS_FIELD_NUMBER)
 
 _PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _DECODE = {"do_remote_decode": False, "do_remote_prefill": True}
@@ -54,7 +58,11 @@ def encode_request(request: EngineRequest) -> bytes:
         params.logprobs = logprobs.top + (0 < logprobs.top < _DEFAULT_MAX_LOGPROBS)
         if logprobs.prompt_start is not None:
             params.prompt_logprobs = params.logprobs
-    return serialize_with_prompt(message, request.prompt_ids)
+    parts = [serialize_with_prompt(message, request.prompt_ids)]
+    for image in request.images:
+        reference = [_IMAGE, *nested([image.url], pb.MediaRef.URL_FIELD_NUMBER)]
+        parts += nested(reference, *_MEDIA_ITEMS)
+    return b"".join(parts)
 
 
 def _narrowed(seed: int) -> int:

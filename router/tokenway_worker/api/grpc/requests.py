@@ -61,7 +61,12 @@ def read_job(request: pb.GenerateRequest, settings: WorkerSettings, card: ModelC
         else None,
         dp_rank=request.data_parallel_rank if request.HasField("data_parallel_rank") else None,
         require_reasoning=request.require_reasoning,
-        namespace=CacheNamespace(_lora_name(request.lora_id, card) if request.lora_id else None),
+        namespace=CacheNamespace(
+            _lora_name(request.lora_id, card) if request.lora_id else None,
+            options.cache_salt or None,
+            options.extra_key or None,
+        ),
+        images=options.image_urls[:],
     )
 
 

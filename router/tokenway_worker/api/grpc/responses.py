@@ -58,7 +58,7 @@ def _fill(
     with_prompt: bool,
 ) -> None:
     job, prefilled = generation.job, generation.prefilled
-    message.prompt_tokens = len(job.prompt)
+    message.prompt_tokens = generation.prompt_tokens
     message.completion_tokens = completion_tokens
     if prefilled is None:
         return

@@ -25,7 +25,7 @@ _PROMPT_TOKENS_PER_TURN = 128
 
 
 class EmbeddedModel:
-    abilities = frozenset[Ability](["seed"])
+    abilities = frozenset[Ability](["seed", "cache_keys"])  # It has no prefix cache to share.
     dp_size = 1
     kv_events: KvEvents | None = None
 

@@ -71,6 +71,9 @@ class SglangEngine:
             # Without this setting, the engine takes a seed and ignores it.
             "seed": setting(manager, "enable_deterministic_inference"),
             "sampling_mask": has_sampling_masks,
+            # Without a processor, the engine takes an image and ignores it.
+            "images": manager.mm_processor is not None,
+            "cache_keys": True,
         }
         self.abilities: frozenset[Ability] = frozenset([*row_shapes, *filter(has.get, has)])
 
@@ -135,6 +138,7 @@ class _Sequence(WholeSequence):
             is_scored = wanted is not None and wanted.prompt_start is not None
             scored = read_scored_prompt(meta) if is_scored else None
             generation.prefilled = Prefilled(tokens, meta.get("cached_tokens", 0), scored)
+            generation.prompt_tokens = meta["prompt_tokens"]
             generation.rank = meta.get("dp_rank") or generation.rank
             generation.weight_version = meta["weight_version"]
             on_prefilled(generation.prefilled)

@@ -94,6 +94,7 @@ def request_fields(job: Job) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "rid": job.id,
         "input_ids": job.prompt,
+        "image_data": list(job.images) or None,
         "sampling_params": _sampling_params(job),
         "stream": True,
         "require_reasoning": job.require_reasoning,

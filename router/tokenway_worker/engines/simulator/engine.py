@@ -58,7 +58,8 @@ def read_controls(job: Job, vocab_size: int) -> Controls:
     return controls
 
 
-_ABILITIES = frozenset[Ability]((*ROW_KINDS, "seed", "sampling_mask", "output_store"))
+_ABILITIES = frozenset[Ability]((*ROW_KINDS, "seed", "sampling_mask", "cache_keys"))
+_TOKENS_PER_IMAGE = 16
 
 
 class Simulator:
@@ -73,7 +74,12 @@ class Simulator:
         )
         self.language = Language(self.card, settings.mean_reply_tokens)
         self.store = OutputStore(settings.output_store_dir) if settings.output_store_dir else None
-        self.abilities = _ABILITIES if self.store else _ABILITIES - {"output_store"}
+        self._placeholder = self.card.config.get("image_token_id")
+        has: dict[Ability, bool] = {
+            "output_store": self.store is not None,
+            "images": self._placeholder is not None,
+        }
+        self.abilities = _ABILITIES.union(filter(has.get, has))
         self.dp_size = settings.dp_size
         self.token_capacity = settings.max_total_tokens
         self.kv_events = KvEvents(self._loses_kv_batch) if settings.kv_events else None
@@ -90,6 +96,8 @@ class Simulator:
         self._random = random.Random(worker.random_seed)
 
     def admit(self, generation: Generation) -> SimulatedSequence:
+        if generation.job.images:
+            self._expand_images(generation)
         controls = read_controls(generation.job, self.card.vocab_size)
         faults = controls.fault, *self.settings.faults
         fault = self._draw(f for f in faults if f and f.kind != "drop_kv_batch")
@@ -119,6 +127,23 @@ class Simulator:
         for rank in self._ranks.all:
             rank.cache.clear()
         return True
+
+    def _expand_images(self, generation: Generation) -> None:
+        """An image becomes ids that follow from its URL, so the output and the cache do too."""
+        job, card = generation.job, self.card
+        if (count := job.prompt.count(self._placeholder or 0)) != len(job.images):
+            raise RefusalError("images", f"there are {len(job.images)} for {count} placeholders")
+        urls, prompt = iter(job.images), []
+        for token in job.prompt:
+            if token == self._placeholder:
+                draws = random.Random(next(urls))
+                prompt += draws.choices(range(card.vocab_size), k=_TOKENS_PER_IMAGE)
+            else:
+                prompt.append(token)
+        if len(prompt) > card.max_prompt_length:
+            raise RefusalError("images", f"they make the prompt {len(prompt)} tokens long")
+        generation.job, generation.prompt_tokens = replace(job, prompt=prompt), len(prompt)
+        generation.budget = min(generation.budget, card.context_length - len(prompt))
 
     def _loses_kv_batch(self) -> bool:
         return self._draw(f for f in self.settings.faults if f.kind == "drop_kv_batch") is not None
