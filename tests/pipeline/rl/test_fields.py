@@ -115,7 +115,7 @@ async def test_stock_workers_refuse_by_name_and_a_mixed_fleet_finds_one_that_can
     for _ in range(4):
         assert (await cluster.whole("/generate", generate({"rid": "r"})))["meta_info"]["id"] == "r"
     assert (len(stock.requests), len(http.bodies)) == (2, 2)
-    for fields in ({"return_routed_experts": True}, {"unheard_of": 1}, {"cache_salt": "a"}):
+    for fields in ({"return_routed_experts": True}, {"unheard_of": 1}, {"watermark": {"a": 1}}):
         await cluster.whole("/generate", generate(fields))
     assert (len(stock.requests), len(http.bodies)) == (2, 5)
 

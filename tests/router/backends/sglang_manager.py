@@ -17,6 +17,7 @@ class Manager:
     """Says 100, 101, 102 and so on. Every output holds everything so far."""
 
     def __init__(self, **settings):
+        self.mm_processor = None
         self.settings = {"weight_version": "default", "dp_size": 1, **settings}
         self.adapters = {}
         self.lora_registry = SimpleNamespace(get_all_adapters=lambda: self.adapters)
@@ -59,6 +60,7 @@ class Manager:
         meta = {
             "finish_reason": finish,
             "weight_version": self.settings["weight_version"],
+            "prompt_tokens": len(prompt),
             "cached_tokens": 1,
             "dp_rank": None,
         }
