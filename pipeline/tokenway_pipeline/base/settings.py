@@ -6,11 +6,23 @@ ROUTING_KEY_HEADERS = ("X-SMG-Routing-Key", "X-Session-ID", "session-id")
 
 
 @dataclass(frozen=True, slots=True)
+class ImageSettings:
+    """For the images that go to gRPC workers."""
+
+    hosts: frozenset[str] = (
+        frozenset()
+    )  # that a URL may name, as `host` or `host:port`, in lower case
+    max_count: int = 100
+    max_bytes: int = 64 << 20  # of one request's URLs together
+
+
+@dataclass(frozen=True, slots=True)
 class RequestSettings:
     """How every request is read."""
 
     routing_key_headers: tuple[str, ...] = ROUTING_KEY_HEADERS  # the first that is set counts
     stops_skip_reasoning: bool = False
+    images: ImageSettings = ImageSettings()
 
 
 @dataclass(frozen=True, slots=True)

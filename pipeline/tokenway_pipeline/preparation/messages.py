@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,18 +18,24 @@ from tokenway_pipeline.preparation.conversation import Message, ToolCall
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# Takes an `image_url` part and its field, and gives the part for the template.
+ImageReader = Callable[[dict[str, Any], str], dict[str, Any]]
 
 
-def prepare_messages(messages: list[Message], habits: Habits, audit: Audit) -> list[dict[str, Any]]:
+def prepare_messages(
+    messages: list[Message], habits: Habits, audit: Audit, read_image: ImageReader | None = None
+) -> list[dict[str, Any]]:
     if not messages:
         raise FieldError("messages", "must hold at least one message")
     return [
-        _prepare(message, f"messages[{index}]", habits, audit)
+        _prepare(message, f"messages[{index}]", habits, audit, read_image)
         for index, message in enumerate(messages)
     ]
 
 
-def _prepare(message: Message, field: str, habits: Habits, audit: Audit) -> dict[str, Any]:
+def _prepare(
+    message: Message, field: str, habits: Habits, audit: Audit, read_image: ImageReader | None
+) -> dict[str, Any]:
     prepared: dict[str, Any] = {key: value for key, value in message.items() if value is not None}
     role, content = message["role"], message.get("content")
     if content is None and role != "assistant":
@@ -38,11 +45,9 @@ def _prepare(message: Message, field: str, habits: Habits, audit: Audit) -> dict
     # A tool's name only repeats that of its call.
     if "name" in prepared and role not in ("tool", "function") and not habits.shows_names:
         audit.warn("messages[].name", "ignored, since the chat template does not read it")
-    texts = _texts(content, f"{field}.content", audit) if isinstance(content, list) else []
-    if texts:
-        prepared["content"] = [{"type": "text", "text": text} for text in texts]
-    else:
-        prepared["content"] = content if isinstance(content, str) else ""
+    if isinstance(content, list):
+        content = _parts(content, f"{field}.content", audit, read_image)
+    prepared["content"] = content or ""
     if role == "tool":
         _settle_id(prepared, "tool_call_id")
     if role == "assistant":
@@ -57,17 +62,21 @@ def _prepare(message: Message, field: str, habits: Habits, audit: Audit) -> dict
     return prepared
 
 
-def _texts(parts: list[dict[str, Any]], field: str, audit: Audit) -> list[str]:
-    texts = []
+def _parts(
+    parts: list[dict[str, Any]], field: str, audit: Audit, read_image: ImageReader | None
+) -> list[dict[str, Any]]:
+    prepared = []
     for index, part in enumerate(parts):
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
+                prepared.append({"type": "text", "text": text})
+            case {"type": "image_url"} if read_image:
+                prepared.append(read_image(part, f"{field}[{index}]"))
             case {"type": str(kind)} if kind != "text":
                 audit.need(f"{field}[{index}].{kind}", Feature.ENGINE_HTTP)
             case _:
                 raise FieldError(f"{field}[{index}]", 'must be like {"type": "text", "text": "…"}')
-    return texts
+    return prepared
 
 
 def _review_rare_fields(message: dict[str, Any], habits: Habits, audit: Audit) -> None:

@@ -1,5 +1,6 @@
 """Makes the text of a chat's prompt."""
 
+from functools import partial
 from typing import Any
 
 from tokenway_pipeline.base.errors import FieldError
@@ -7,6 +8,7 @@ from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.omissions import find_omissions
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.conversation import Conversation
+from tokenway_pipeline.preparation.images import ChatImages
 from tokenway_pipeline.preparation.messages import prepare_messages, reasoning_field
 from tokenway_pipeline.preparation.tools import Offer
 
@@ -17,19 +19,26 @@ _UNREAD = "ignored, since the chat template does not read it"
 
 
 def render_chat(
-    chat: Conversation, offer: Offer, template: ChatTemplate | None, audit: Audit
+    chat: Conversation,
+    offer: Offer,
+    template: ChatTemplate | None,
+    audit: Audit,
+    images: ChatImages | None = None,
 ) -> str:
+    """Without `images`, as for counting tokens, a chat that has any needs an HTTP worker."""
     if template is None:
         raise FieldError(
             "messages", "the model has no chat template; start the router with --chat-template"
         )
     template = template.for_tools if offer.tools else template
-    messages = prepare_messages(chat.messages, template.habits, audit)
+    read_image = partial(images.read, template) if images else None
+    messages = prepare_messages(chat.messages, template.habits, audit, read_image)
     tools = prepare_tools(chat, template, audit) if offer.tools else None
     variables = _variables(chat, template, audit)
     if chat.continue_final_message:
         _mark_end(messages[-1], variables)
-    text = template.render(template.fit(messages, has_tools=bool(tools)), tools, variables)
+    fit = partial(images.fit, template) if images else template.fit
+    text = template.render(fit(messages, has_tools=bool(tools)), tools, variables)
     _warn_of_omissions(chat, messages, text, audit)
     rules = template.turn_rules(has_tools=bool(tools))
     if rules and not rules.shows_calls and any("tool_calls" in message for message in messages):
@@ -97,6 +106,8 @@ def _mark_end(final: dict[str, Any], variables: dict[str, Any]) -> None:
         raise FieldError(field, "cannot be combined with add_generation_prompt")
     variables["add_generation_prompt"] = False
     if isinstance(final["content"], list):
+        if "text" not in final["content"][-1]:
+            raise FieldError(field, "needs a final message that ends in text")
         final["content"][-1]["text"] += _END_MARK
     else:
         final["content"] += _END_MARK

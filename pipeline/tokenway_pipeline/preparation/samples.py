@@ -22,6 +22,7 @@ from tokenway_pipeline.preparation.generation import (
     RawPrompt,
     SampleOptions,
 )
+from tokenway_pipeline.preparation.images import ChatImages, refuse_beside_ids, refuse_unknowable
 from tokenway_pipeline.preparation.pools import Target, for_each_prompt
 from tokenway_pipeline.preparation.prepared import Parsing, Sample, Stops
 from tokenway_pipeline.preparation.prompts import Prompt, read_prompt
@@ -43,6 +44,8 @@ def make_samples(
             prompt, options, parsing, stops = _prepare_chat(asked, options, target, audit)
         else:
             prompt, stops = _read_raw(asked, model), read_stops(options, model)
+        if prompt.images:
+            refuse_unknowable(trainer, options.logprobs)
         length = len(prompt.ids)
         logprobs = options.logprobs and settle_logprobs(options.logprobs, length, model, audit)
         options.length.check(length, model)
@@ -107,11 +110,14 @@ def _prepare_chat(
     """The options come back with the one constraint that the chat's tools and format make."""
     model, conversation = target.model, chat.conversation
     offer, raw = read_offer(conversation), chat.rendered
+    images = ChatImages(model.tokenizer, target.settings.images, audit)
     if raw is None:
         conversation = with_template_fields(conversation, model, audit)
-        text = render_chat(conversation, offer, model.chat_template, audit)
+        text = render_chat(conversation, offer, model.chat_template, audit, images)
         raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
-    prompt = _read_raw(raw, model)
+    else:
+        refuse_beside_ids(conversation, raw.field)
+    prompt = images.attach_to(_read_raw(raw, model))
     tail, parallel, constraint = read_prompt_tail(prompt, model), chat.parallel_tool_calls, None
     if settled := settle_constraint(options.constraints, offer, parallel, tail, target, audit):
         field, constraint = settled

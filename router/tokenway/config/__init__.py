@@ -6,6 +6,7 @@ Each base of `RouterConfig` declares one group of flags, so that it has them all
 from dataclasses import dataclass
 
 from tokenway.config.access import AccessFlags
+from tokenway.config.images import ImageFlags
 from tokenway.config.observing import DEFAULT_PROMETHEUS_PORT, ObservingFlags
 from tokenway.config.reliability import HealthFlags, LimitFlags, RetryFlags
 from tokenway.config.routing import ModelFlags, RoutingFlags
@@ -24,6 +25,7 @@ class RouterConfig(
     LimitFlags,
     HealthFlags,
     RetryFlags,
+    ImageFlags,
     ModelFlags,
     RoutingFlags,
     DiscoveryFlags,
@@ -33,7 +35,8 @@ class RouterConfig(
 ):
     def request_settings(self) -> RequestSettings:
         given = [name.strip() for names in self.routing_key_headers for name in names.split(",")]
-        return RequestSettings((*given, *ROUTING_KEY_HEADERS), self.stops_skip_reasoning)
+        headers = (*given, *ROUTING_KEY_HEADERS)
+        return RequestSettings(headers, self.stops_skip_reasoning, self.image_settings())
 
     def check(self) -> None:
         """Refuse settings that contradict each other, or that name unusable files."""
