@@ -143,7 +143,7 @@ async def test_bad_input_is_refused_by_name(agent):
         (
             {"messages": [{"role": "user", "content": [picture]}]},
             "messages[0].content[0].image_url",
-            "http://",
+            "no placeholder",
         ),
         ({"tools": [{"type": "custom"}]}, "tools[0].type", "function"),
         ({"tools": [{"function": {}}]}, "tools[0].function.name", "string"),
