@@ -6,6 +6,7 @@ from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.ports.engine import Extras, LogprobOptions
 from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.generation import SampleOptions
 from tokenway_pipeline.preparation.prompts import check_ids
 from tokenway_pipeline.preparation.schemas import SamplingFields, TrainerFields
 
@@ -20,11 +21,15 @@ _FIELDS = frozenset({*_FEATURES, "sampling_logprobs_mode", "routed_experts_start
 
 
 def settle_logprobs(
-    options: LogprobOptions, prompt_length: int, model: Model, audit: Audit
-) -> LogprobOptions:
+    asked: SampleOptions, prompt_length: int, model: Model, audit: Audit
+) -> LogprobOptions | None:
+    if (options := asked.logprobs) is None:
+        return None
     check_ids(options.token_ids, "token_ids_logprob", model)
     if options.top > model.vocab_size:
         raise FieldError("top_logprobs_num", f"is above the vocabulary of {model.vocab_size}")
+    if asked.ignores_logprobs:
+        return None
     start = options.prompt_start
     if start is not None and start > prompt_length:
         raise FieldError("logprob_start_len", f"is past the prompt's {prompt_length} tokens")

@@ -73,6 +73,7 @@ class SampleOptions(Record):
     length: Length
     constraints: dict[str, Constraint]  # by the field that sets each
     logprobs: LogprobOptions | None = None
+    ignores_logprobs: bool = False  # whether they are only checked, since their switch is off
     field_prefix: str = ""  # where the body keeps `sampling`
     seed: int | None = None
     seed_is_optional: bool = False  # whether a worker without seeds may serve, with a warning

@@ -47,7 +47,7 @@ def make_samples(
         if prompt.images:
             refuse_unknowable(trainer, options.logprobs)
         length = len(prompt.ids)
-        logprobs = options.logprobs and settle_logprobs(options.logprobs, length, model, audit)
+        logprobs = settle_logprobs(options, length, model, audit)
         options.length.check(length, model)
         extras = read_extras(trainer, options.sampling, length, audit) if trainer else None
         if stops.skipped_reasoning and extras and extras.via_store:

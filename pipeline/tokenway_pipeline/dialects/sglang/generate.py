@@ -100,10 +100,11 @@ class GenerateDialect(Dialect[GenerateRequest]):
         counts = [params.n for params in all_params]
         check_sample_count(sum(counts), _PARAMS + "n")
         ids = sample_ids(body.rid, counts, is_batch(given) or sum(counts) > 1)
-        all_logprobs = _read_logprobs(body, len(prompts), audit)
+        wanted = _each(body.return_logprob, "return_logprob", len(prompts))
+        all_logprobs = _read_logprobs(body, len(prompts))
         options = [
-            _read_options(params, logprobs, body, audit)
-            for params, logprobs in zip(all_params, all_logprobs, strict=True)
+            _read_options(*of_one_prompt, body, audit)
+            for of_one_prompt in zip(all_params, wanted, all_logprobs, strict=True)
         ]
         named = body.rid if isinstance(body.rid, str) else None
         reply_id = named or (ids[0] if len(ids) == 1 else new_id())
@@ -165,8 +166,20 @@ def sample_ids(rid: str | list[str] | None, counts: Sequence[int], as_array: boo
 
 
 def _read_options(
-    params: SamplingParams, logprobs: LogprobOptions | None, body: GenerateRequest, audit: Audit
+    params: SamplingParams,
+    wants_logprobs: bool,
+    logprobs: LogprobOptions,
+    body: GenerateRequest,
+    audit: Audit,
 ) -> SampleOptions:
+    if not wants_logprobs:
+        given = {
+            "logprob_start_len": logprobs.prompt_start is not None,
+            "top_logprobs_num": logprobs.top,
+            "token_ids_logprob": logprobs.token_ids,
+        }
+        for name in filter(given.get, given):
+            audit.warn(name, "ignored without return_logprob")
     audit.review_extras(params, _PARAMS)
     if params.sampling_seed is not None:
         audit.need(_PARAMS + "sampling_seed", Feature.SEED)
@@ -184,6 +197,7 @@ def _read_options(
         length,
         read_constraints(params, _PARAMS),
         logprobs,
+        ignores_logprobs=not wants_logprobs,
         field_prefix=_PARAMS,
         seed=params.sampling_seed,
         require_reasoning=body.require_reasoning,
@@ -191,35 +205,18 @@ def _read_options(
     )
 
 
-def _read_logprobs(body: GenerateRequest, count: int, audit: Audit) -> list[LogprobOptions | None]:
+def _read_logprobs(body: GenerateRequest, count: int) -> list[LogprobOptions]:
     selected: list[Any] = body.token_ids_logprob or []
     shared = not selected or isinstance(selected[0], int)
     columns: Iterable[Any] = zip(
-        _each(body.return_logprob, "return_logprob", count),
         _each(body.logprob_start_len, "logprob_start_len", count),
         _each(body.top_logprobs_num, "top_logprobs_num", count),
         _each([selected] * count if shared else selected, "token_ids_logprob", count),
         strict=True,
     )
     return [
-        _logprob_options(wanted, start, top, ids or [], audit)
-        for wanted, start, top, ids in columns
+        LogprobOptions(start if start >= 0 else None, top, ids or ()) for start, top, ids in columns
     ]
-
-
-def _logprob_options(
-    wanted: bool, start: int, top: int, token_ids: list[int], audit: Audit
-) -> LogprobOptions | None:
-    if wanted:
-        return LogprobOptions(start if start >= 0 else None, top, token_ids)
-    given = {
-        "logprob_start_len": start >= 0,
-        "top_logprobs_num": top,
-        "token_ids_logprob": token_ids,
-    }
-    for name in filter(given.get, given):
-        audit.warn(name, "ignored without return_logprob")
-    return None
 
 
 class GenerateForm(Record):

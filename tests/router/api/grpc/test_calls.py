@@ -134,9 +134,9 @@ async def test_a_slow_reader_holds_back_only_its_own_stream(open_door):
         slow = stub.GenerateStream(request)
         await cluster.worker.until_running()
         [exchange] = cluster.router.exchanges.clients
-        await until(lambda: not exchange._outbox.has_room)
+        await until(lambda: not exchange._queue.has_room)
         assert (await add_up(stub.GenerateStream(generate(50)))).usage.completion_tokens == 50
-        assert exchange._outbox._bytes < 300_000
+        assert exchange._queue._bytes < 300_000
         [choice] = (await add_up(slow)).choices
     assert (len(choice.output_ids), len(choice.output_logprobs.top.values)) == (
         tokens,
