@@ -19,6 +19,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from tests.docs.test_guides import GUIDES
 from tests.support.clusters import CHAT, HELLO
 from tests.support.docs import EXAMPLES, FENCED, PAGES, ROOT, example, examples_in, find_example
 from tests.support.processes import tokenway
@@ -47,7 +48,7 @@ def split(command):
     return variables, words
 
 
-UNTESTED = set(EXAMPLES) - set(read_by_tests())
+UNTESTED = {e for e in EXAMPLES if e.page not in GUIDES} - set(read_by_tests())
 
 
 def each(pattern):
