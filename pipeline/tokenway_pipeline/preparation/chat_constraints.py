@@ -1,5 +1,7 @@
 """Turns what a chat demands of its reply into one constraint that the pool's workers can take."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from tokenway_pipeline.base.errors import FieldError
@@ -52,6 +54,7 @@ def settle_constraint(
                 required=offer.required,
                 name=offer.name,
                 parallel=parallel,
+                only_these=offer.is_partial,
             )
         elif answer.kind == "structural_tag":
             # The client's own grammar, which may well describe calls.
@@ -86,8 +89,29 @@ def settle_constraint(
     return field, constraint
 
 
+def with_patterns(offer: Offer, patterns: Mapping[str, str], target: Target, audit: Audit) -> Offer:
+    """Makes those tools strict, where a constraint can reach their calls."""
+    if not any(tool.name in patterns for tool in offer.tools):
+        return offer
+    native, workers = target.model.formats.tools, target.pool.token_workers
+    if not any(can_serve(workers, [library]) for library in _LIBRARIES.values()):
+        cause = f"that takes {Feature.XGRAMMAR.value}"
+    elif not (offer.required or (native and native.markers)):
+        cause = "this model's calls begin with no marker"
+    else:
+        tools = [
+            replace(tool, strict=True, pattern=patterns[tool.name])
+            if tool.name in patterns
+            else tool
+            for tool in offer.tools
+        ]
+        return replace(offer, tools=tuple(tools))
+    audit.warn("tools[].format", f"shown to the model, but not enforced: {cause}")
+    return offer
+
+
 def _calls_field(offer: Offer, parallel: bool) -> str:
-    if offer.required:
+    if offer.required or offer.is_partial:
         return "tool_choice"
     return "tools" if parallel else "parallel_tool_calls"
 

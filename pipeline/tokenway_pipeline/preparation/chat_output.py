@@ -58,6 +58,7 @@ def plan_parsing(
         earlier_calls=sum(
             len(message.get("tool_calls") or ()) for message in chat.conversation.messages
         ),
+        only_these_tools=offer.is_partial,
     )
 
 

@@ -4,7 +4,7 @@ A dialect reads its body into a `Generation`. The names of the client's fields c
 that a refusal can give them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import cast
 
@@ -64,6 +64,8 @@ class ChatPrompt(Record):
     rendered: RawPrompt | None = None  # the client's own ids, in place of the template's text
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
+    # By a tool's name, a regular expression for its arguments. It holds where workers can take it.
+    argument_patterns: Mapping[str, str] | None = None
 
 
 class SampleOptions(Record):
@@ -92,6 +94,8 @@ class Generation(Record):
     trainer_fields: TrainerFields | None = None
     sample_ids: Sequence[str] | None = None  # where they are not all `id`
     cache_fields: CacheFields | None = None
+    # For an API that is not chat's: puts its own names for chat's fields in a refusal or a warning.
+    rename: Callable[[str], str] | None = None
 
 
 def raw_prompts(

@@ -33,6 +33,7 @@ class Request(Record):
     arrived: float  # on `time.perf_counter`
     log_id: str = ""  # names it in the log; a client can give it apart from `rid`
     settings: RequestSettings = RequestSettings()
+    recalled_bytes: int = 0  # how much of its prompt comes from the store
 
     def routing_key(self, payload: Payload) -> str | None:
         """What names the episode or conversation that this is a turn of."""
@@ -64,6 +65,7 @@ class Parsing(Record):
     prompt_tail: str
     constraint: ReplyConstraint | None
     earlier_calls: int  # some formats number their ids through the whole conversation
+    only_these_tools: bool = False  # whether a call to another is the model's error
 
 
 class Relay(Record):

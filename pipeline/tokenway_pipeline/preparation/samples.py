@@ -8,7 +8,7 @@ from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats.opening import read_opening
 from tokenway_pipeline.ports.engine import CacheKeys, Constraint
 from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.preparation.chat_constraints import settle_constraint
+from tokenway_pipeline.preparation.chat_constraints import settle_constraint, with_patterns
 from tokenway_pipeline.preparation.chat_output import (
     markers_to_keep,
     plan_parsing,
@@ -111,6 +111,8 @@ def _prepare_chat(
     model, conversation = target.model, chat.conversation
     offer, raw = read_offer(conversation), chat.rendered
     images = ChatImages(model.tokenizer, target.settings.images, audit)
+    if chat.argument_patterns:
+        offer = with_patterns(offer, chat.argument_patterns, target, audit)
     if raw is None:
         conversation = with_template_fields(conversation, model, audit)
         text = render_chat(conversation, offer, model.chat_template, audit, images)

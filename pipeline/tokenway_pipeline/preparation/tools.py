@@ -13,6 +13,7 @@ class Offer:
     tools: tuple[Tool, ...] = ()  # empty where `tool_choice` is none
     required: bool = False
     name: str | None = None  # of the one tool that must be called
+    is_partial: bool = False  # whether the prompt shows other tools, which must not be called
 
 
 _NO_TOOLS = Offer()
@@ -45,9 +46,30 @@ def read_offer(chat: Conversation) -> Offer:
                     "tool_choice", f"names {name[:80]!r}, which is not among the tools"
                 )
             return Offer(offered, required=True, name=name)
+        case {"type": "allowed_tools", **choice}:
+            return _read_allowed(choice.get("allowed_tools"), tools)
     named = '{"type": "function", "function": {"name": "…"}}'
-    cause = f"must be none, auto, required or like {named}"
+    cause = f"must be none, auto, required, of type allowed_tools, or like {named}"
     raise FieldError("tool_choice", cause, code="unsupported_parameter")
+
+
+def _read_allowed(allowed: object, tools: dict[str, Tool]) -> Offer:
+    field, names = "tool_choice.allowed_tools", set()
+    if not isinstance(allowed, dict) or not isinstance(allowed.get("tools"), list):
+        raise FieldError(field, 'must be like {"mode": "auto", "tools": […]}')
+    if (mode := allowed.get("mode") or "auto") not in ("auto", "required"):
+        raise FieldError(f"{field}.mode", "must be auto or required")
+    for index, entry in enumerate(allowed["tools"]):
+        match entry:
+            case {"function": {"name": str(name)}} if name in tools:
+                names.add(name)
+            case _:
+                cause = 'must name one of the tools, like {"type": "function", "function": {…}}'
+                raise FieldError(f"{field}.tools[{index}]", cause)
+    if not names and mode == "required":
+        raise FieldError(f"{field}.tools", "is empty, but the mode demands a call")
+    offered = tuple(tool for name, tool in tools.items() if name in names)
+    return Offer(offered, required=mode == "required", is_partial=0 < len(names) < len(tools))
 
 
 def _read_tool(entry: dict[str, Any], field: str) -> Tool:

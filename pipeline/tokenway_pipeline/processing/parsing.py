@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.model.formats import (
     CallStart,
@@ -41,11 +42,17 @@ class SampleParser:
         for piece in pieces:
             if type(piece) is Reasoning:
                 self._has_reasoned = True
-            elif type(piece) is CallStart and not piece.id:
-                earlier = self._parsing.earlier_calls + piece.index
-                call_id = make_call_id(self._parsing.tool_format, piece.name, earlier)
-                pieces[pieces.index(piece)] = replace(piece, id=call_id)
+            elif type(piece) is CallStart:
+                pieces[pieces.index(piece)] = self._accept(piece)
         return pieces
+
+    def _accept(self, start: CallStart) -> CallStart:
+        parsing = self._parsing
+        if parsing.only_these_tools and all(tool.name != start.name for tool in parsing.tools):
+            cause = "the model called a tool that tool_choice does not allow"
+            raise TokenwayError(502, cause, param="tool_choice", code="tool_not_allowed")
+        earlier = parsing.earlier_calls + start.index
+        return replace(start, id=start.id or make_call_id(parsing.tool_format, start.name, earlier))
 
     def reasoning_tokens(self, ids: Sequence[int]) -> int | None:
         """`ids` is the whole output. None where it is not searched for reasoning."""

@@ -27,6 +27,7 @@ class Tool:
     name: str
     parameters: Schema | None = None
     strict: bool = False
+    pattern: str | None = None  # for a strict tool's arguments as JSON text, in place of the schema
 
     @property
     def shape(self) -> "Shape":

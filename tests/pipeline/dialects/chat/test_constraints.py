@@ -10,9 +10,11 @@ from tests.pipeline.dialects.chat.support import (
     TAGGED_CALL,
     THINKING,
     TOOLS,
+    last_prompt,
     prompt_for,
     reply_to,
     report,
+    saying,
 )
 from tests.support.clusters import CHAT, HELLO
 
@@ -89,3 +91,38 @@ async def test_conflicts_are_refused(agent):
         answer = await agent.post(CHAT, {"messages": HELLO, "tools": TOOLS, **fields})
         assert answer.status == 400
         assert all(name in answer.error["message"] for name in names)
+
+
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+@pytest.mark.parametrize(("mode", "says"), [("auto", TAGGED_CALL), ("required", f"[{CALL}]")])
+async def test_allowed_tools_narrow_the_grammar_and_leave_the_prompt(agent, mode, says):
+    usual, _ = await prompt_for(agent, tools=TOOLS)
+    choice = allowing(mode, "forecast")
+    _, _, [(name, _)], ending = await reply_to(agent, says, tools=TOOLS, tool_choice=choice)
+    assert (name, ending, last_prompt(agent)) == ("forecast", "tool_calls", usual)
+    grammar = agent.worker.requests[-1].sampling_params.structural_tag
+    assert "forecast" in grammar
+    assert "forecast_all" not in grammar
+
+
+async def test_a_tool_that_is_not_allowed_is_never_called(agent):
+    body = {"messages": HELLO, "tools": TOOLS, **saying(agent, TAGGED_CALL, chunk_sizes=[1])}
+    body["tool_choice"] = allowing("auto", "forecast_all")
+    assert (await agent.post(CHAT, body)).error["code"] == "tool_not_allowed"
+    streamed = await agent.post(CHAT, body | {"stream": True})
+    assert streamed.events[-1]["error"]["code"] == "tool_not_allowed"
+    assert "tool_calls" not in streamed.text
+    await agent.until_idle()
+
+    for choice, field in (
+        (allowing("auto", "other"), ".tools[0]"),
+        (allowing("required"), ".tools"),
+        (allowing("any", "forecast"), ".mode"),
+        ({"type": "allowed_tools"}, ""),
+    ):
+        answer = await agent.post(CHAT, body | {"tool_choice": choice})
+        assert (answer.status, answer.error["param"]) == (400, f"tool_choice.allowed_tools{field}")

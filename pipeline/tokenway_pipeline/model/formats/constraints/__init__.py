@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenway_pipeline.model.formats.constraints.call_schema import arguments_schema, calls_schema
+from tokenway_pipeline.model.formats.constraints.call_schema import calls_schema
 from tokenway_pipeline.model.formats.constraints.grammar import (
     ConstraintError,
     Ebnf,
     FreeText,
     Json,
     Node,
+    OneOf,
     Regex,
     Repeat,
     Until,
@@ -20,6 +21,7 @@ from tokenway_pipeline.model.formats.constraints.grammar import (
 from tokenway_pipeline.model.formats.constraints.lark import lark_grammar
 from tokenway_pipeline.model.formats.constraints.native_calls import (
     calls_or,
+    exact_arguments,
     harmony_turn,
     json_arguments,
     optional_calls,
@@ -62,8 +64,12 @@ def constrain_calls(
     required: bool = False,
     name: str | None = None,
     parallel: bool = True,
+    only_these: bool = False,
 ) -> ReplyConstraint | None:
-    """The constraint for `tool_choice` auto, required or a `name`. None if none is needed."""
+    """The constraint for `tool_choice` auto, required or a `name`. None if none is needed.
+
+    `only_these` says that the model knows of other tools too.
+    """
     if name is not None:
         tools = [tool for tool in tools if tool.name == name]
         if not tools:
@@ -71,20 +77,19 @@ def constrain_calls(
         required, parallel = True, False
     if required and not tools:
         raise ConstraintError("tool_choice is 'required', but there are no tools")
-    restricted = bool(tools) and (not parallel or any(tool.strict for tool in tools))
+    restricted = bool(tools) and (only_these or not parallel or any(tool.strict for tool in tools))
     if not required and not (restricted and tool_format is not None and tool_format.markers):
         return None
     opening = read_opening(reasoning, tool_format, prompt_tail)
     if opening.harmony:
         arguments = {
-            tool.name: Json(arguments_schema(tool)) if required else json_arguments(tool)
-            for tool in tools
+            tool.name: exact_arguments(tool) if required else json_arguments(tool) for tool in tools
         }
         turn = harmony_turn(opening.phase, None if required else FreeText({}), arguments)
         return _Writer(reasoning, TOOL_FORMATS["gpt-oss"], engine).write(turn)
     if required or tool_format is None:
         try:
-            calls = Json(calls_schema(tools, parallel=parallel))
+            calls = _plain_calls(tools, parallel)
         except RecursionError:
             raise ConstraintError("a tool's parameters are nested too deeply") from None
         return _Writer(reasoning, TOOL_FORMATS["json"], engine).after_reasoning(opening, calls)
@@ -128,6 +133,20 @@ def constrain_answer(
         either = calls_or(answer, tool_format, tools, parallel=parallel)
         return _Writer(reasoning, tool_format, engine).after_reasoning(opening, either)
     return _Writer(reasoning, None, engine).after_reasoning(opening, answer)
+
+
+def _plain_calls(tools: Sequence[Tool], parallel: bool) -> Node:
+    """One call as plain JSON, or a list of them. A schema has no room for a pattern."""
+    if not any(tool.pattern for tool in tools):
+        return Json(calls_schema(tools, parallel=parallel))
+    names = [json.dumps(tool.name, ensure_ascii=False) for tool in tools]
+    call = OneOf(
+        tuple(
+            (f'{{"name": {name}, "arguments": ', exact_arguments(tool), "}")
+            for name, tool in zip(names, tools, strict=True)
+        )
+    )
+    return ("[", call, Repeat((", ", call)), "]") if parallel else call
 
 
 def _space_before(marker: str) -> Node:

@@ -72,8 +72,12 @@ def calls_or(
     return OneOf((*((run.lead, run.after(run.lead)) for run in runs), other))
 
 
-def json_arguments(tool: Tool) -> Json:
-    return Json(arguments_schema(tool)) if tool.strict else _ANY_OBJECT
+def json_arguments(tool: Tool) -> Node:
+    return exact_arguments(tool) if tool.strict else _ANY_OBJECT
+
+
+def exact_arguments(tool: Tool) -> Node:
+    return Regex(tool.pattern) if tool.pattern else Json(arguments_schema(tool))
 
 
 def harmony_turn(phase: Phase, answer: Node | None, arguments: Mapping[str, Node]) -> Node:
