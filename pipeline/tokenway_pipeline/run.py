@@ -32,6 +32,8 @@ class Pipeline:
             prepared = await prepare(request, self.fleet, ticket)  # 1
             with Reply(prepared, request, client, observer, self.strict_outputs) as reply:
                 await side_by_side(prepared.jobs, lambda job: self._serve(job, reply, ticket))
+                if prepared.writer and prepared.writer.saves:
+                    await prepared.writer.save()
 
     async def _serve(self, job: Job, reply: Reply, ticket: Ticket) -> None:
         """A retry, or the rest of an output whose worker died, starts again at selection."""

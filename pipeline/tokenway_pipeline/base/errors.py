@@ -19,6 +19,8 @@ class TokenwayError(Exception):
 class FieldError(TokenwayError):
     """A field of the request is wrong, or cannot be honoured."""
 
+    names_the_unknown = False  # whether an HTTP worker may know what the router does not
+
     def __init__(self, field: str, cause: str, *, code: str | None = None) -> None:
         super().__init__(400, f"{field}: {cause}", param=field, code=code)
 

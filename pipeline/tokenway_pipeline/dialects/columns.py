@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.model.tokenizer import Tokenizer, TokenTable
+from tokenway_pipeline.ports.engine import Logprobs
 
 # What OpenAI writes for a token that cannot occur, since JSON has no infinity.
 LOWEST_LOGPROB = -9999.0
@@ -57,3 +59,36 @@ def _distinct_text(piece: bytes) -> str:
         return piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class _Candidate(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: Raw
+
+
+class LogprobEntry(_Candidate, gc=False):
+    top_logprobs: list[_Candidate]
+
+
+def logprob_entries(
+    logprobs: Logprobs, tokenizer: Tokenizer, *, with_top: bool = True
+) -> list[LogprobEntry]:
+    """As OpenAI's chat and responses give them."""
+    labels = token_labels(tokenizer)
+    text, byte_values = labels.text, labels.byte_values
+    tops = logprobs.top[: len(logprobs.ids)] if with_top else []
+    rows = zip_longest(logprobs.values, logprobs.ids, tops)
+    return [
+        LogprobEntry(
+            text[token_id],
+            max(LOWEST_LOGPROB, value),
+            byte_values[token_id],
+            [
+                _Candidate(text[i], max(LOWEST_LOGPROB, v), byte_values[i])
+                for v, i in zip(*(top or ((), ())), strict=False)
+            ],
+        )
+        for value, token_id, top in rows
+        if value is not None and token_id is not None
+    ]

@@ -33,10 +33,15 @@ class Dialect(Generic[BodyT]):
     schemas: tuple[type[BodyT], ...]  # `read` gets the first
     keep_alive = b": keep-alive\n\n"  # what an idle stream is sent
     quick_relay_bytes = 1 << 20  # A longer body is read on a thread, even if it is only relayed.
+    recalls = False  # whether it implements `recall`
     # For the OpenAPI description.
     summary: str
     streams = False
     reply_schema: type[BaseModel] | None = None
+
+    async def recall(self, request: Request) -> Request:
+        """Reads what the body refers to in the store. The result has a dialect that holds it."""
+        raise NotImplementedError
 
     def decode(self, body: bytes) -> Payload:
         return Payload(body)

@@ -22,5 +22,8 @@ class Client(Protocol):
     def end_stream(self, events: bytes) -> None:
         """Write the last events."""
 
+    def fail_stream(self, events: bytes) -> None:
+        """The request is about to fail. If its stream has begun, these events are to say so."""
+
     def when_drained(self, callback: Callable[[], None]) -> None:
         """Call back once the client has caught up."""

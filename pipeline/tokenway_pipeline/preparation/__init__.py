@@ -15,7 +15,6 @@ from tokenway_pipeline.preparation.bodies import Payload, validate
 from tokenway_pipeline.preparation.generation import Task
 from tokenway_pipeline.preparation.pools import (
     Target,
-    UnknownLoraError,
     find_pool,
     read_loras,
     warn_of_stand_in,
@@ -26,10 +25,13 @@ from tokenway_pipeline.traffic import Ticket
 
 
 async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepared:
-    watch, catalog = Stopwatch(ticket.observer), fleet.catalog
+    watch = Stopwatch(ticket.observer)
+    if request.dialect.recalls:
+        request = await request.dialect.recall(request)
+    catalog = fleet.catalog
     tokenizes = any(pool.model for pool in catalog.pools.values())
     quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
-    if len(request.body) <= quick_bytes:
+    if len(request.body) + request.recalled_bytes <= quick_bytes:
         prepared = _prepare(request, catalog)
     else:  # A long prompt would hold up every other client's tokens.
         prepared = await asyncio.to_thread(_prepare, request, catalog)
@@ -69,10 +71,18 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
     loras = read_loras(payload.get("model"), payload.get("lora_path"), pool, workers)
     generation = dialect.read(body, audit)
     target = Target(pool, model, request.routing_key(payload), loras, request.settings)
-    samples = make_samples(generation, target, audit, embeds=dialect.task is Task.EMBED)
-    writer = dialect.writer(body, generation, model, request)
-    refuse_unmet_needs(audit.needs, workers)
-    return Prepared(generation.id, samples, generation.stream, writer, audit.warning_texts())
+    try:
+        samples = make_samples(generation, target, audit, embeds=dialect.task is Task.EMBED)
+        writer = dialect.writer(body, generation, model, request)
+        refuse_unmet_needs(audit.needs, workers)
+    except FieldError as error:
+        if rename := generation.rename:
+            error.message, error.param = rename(error.message), rename(error.param or "")
+        raise
+    warnings = audit.warning_texts()
+    if generation.rename:
+        warnings = list(map(generation.rename, warnings))
+    return Prepared(generation.id, samples, generation.stream, writer, warnings)
 
 
 def _as_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
@@ -97,7 +107,7 @@ def _either_way(request: Request, payload: Payload, pool: Pool, model: Model) ->
     try:
         prepared = _as_samples(request, payload, pool, model)
     except FieldError as error:
-        if error.code == "unsupported_parameter" or isinstance(error, UnknownLoraError):
+        if error.code == "unsupported_parameter" or error.names_the_unknown:
             return _as_relay(request, payload, pool)
         raise
     try:
@@ -109,7 +119,7 @@ def _either_way(request: Request, payload: Payload, pool: Pool, model: Model) ->
         prepared.warnings or not can_serve(pool.token_workers, sample.needs.values(), healthy=True)
     ):
         return relayed
-    if relayed.warnings or len(prepared.jobs) > 1:
+    if relayed.warnings or len(prepared.jobs) > 1 or (prepared.writer and prepared.writer.saves):
         return prepared
     twin = replace(relay, id=prepared.id, id_is_unused=False)
     return replace(prepared, jobs=[replace(sample, relay=twin)])

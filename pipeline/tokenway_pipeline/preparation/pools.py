@@ -100,6 +100,8 @@ def _model_names(catalog: Catalog) -> str:
 
 
 class UnknownLoraError(FieldError):
+    names_the_unknown = True
+
     def __init__(self, field: str, name: str, pool: Pool) -> None:
         known = pool.lora_names()
         shown = ", ".join(known[:_MOST_NAMES_SHOWN]) + ", ..." * (len(known) > _MOST_NAMES_SHOWN)

@@ -31,7 +31,7 @@ class Reply:
         self.is_strict = strict
         self._writer = prepared.writer
         self._answer = prepared.answer
-        self._has_first_token = False
+        self._has_first_token = self._is_left_to_the_worker = False
         self._open_samples = len(prepared.jobs)
         self._last_events = b""
         self._mismatches: set[str] = set()
@@ -40,7 +40,9 @@ class Reply:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: object, error: object, *_: object) -> None:
+        if isinstance(error, TokenwayError) and self._writer and not self._is_left_to_the_worker:
+            self.client.fail_stream(self._writer.failure_events(error))
         if error_type is None and self._answer is not None:
             self.client.send(self._answer)
         if error_type is not None or self._writer is None or not self._writer.samples:
@@ -57,6 +59,7 @@ class Reply:
     def sample_writer(self, sample: Sample) -> SampleWriter:
         """It takes the place of any that an earlier try of this sample had begun."""
         assert self._writer is not None
+        self._is_left_to_the_worker = False
         writer: SampleWriter = self._writer.sample_writer(sample)
         self._writer.samples[sample.index] = writer
         return writer
@@ -70,6 +73,7 @@ class Reply:
             self._last_events = events
 
     def leave_to_the_worker(self) -> None:
+        self._is_left_to_the_worker = True
         if self._writer is not None:
             self._writer.samples.clear()
 

@@ -65,7 +65,7 @@ class SampleSink(Sink):
         else:
             leg = call.legs[-1]
             assert isinstance(leg.request, EngineRequest)
-            self._sampling = leg.request.sampling
+            self._sampling = self._writer.sampling = leg.request.sampling
             self._writer.weight_version = leg.worker.profile.weight_version
 
     def prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
+from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.model.formats import Content, Piece
 from tokenway_pipeline.ports.engine import Finish, Logprobs, Rows
 from tokenway_pipeline.preparation.prepared import Sample
@@ -18,6 +19,7 @@ class SampleWriter(ABC):
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
         self.prompt_tokens = len(sample.prompt_ids)  # With images, the worker's count replaces it.
+        self.sampling = sample.sampling  # later with the worker's defaults
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.arrived_ids = array("I")  # from every attempt; those past that count were dropped
@@ -77,6 +79,8 @@ WriterT = TypeVar("WriterT", bound=SampleWriter)
 class ReplyWriter(ABC, Generic[WriterT]):
     """Puts the samples of one request together."""
 
+    saves = False  # whether it implements `save`
+
     def __init__(self) -> None:
         self.samples: dict[int, WriterT] = {}  # by index
 
@@ -93,3 +97,11 @@ class ReplyWriter(ABC, Generic[WriterT]):
     def closing_events(self) -> bytes:
         """What follows the last sample's events."""
         return b""
+
+    def failure_events(self, error: TokenwayError) -> bytes:
+        """How a stream that has begun ends in an error, if not with the dialect's own event."""
+        return b""
+
+    async def save(self) -> None:
+        """Stores the reply, once its samples have finished and before the client has its end."""
+        raise NotImplementedError

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import Any
-
-import msgspec
 
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.base.records import replace
-from tokenway_pipeline.dialects.columns import LOWEST_LOGPROB, JsonColumn, token_labels
+from tokenway_pipeline.dialects.columns import JsonColumn, LogprobEntry, logprob_entries
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.dialects.openai.reading import read_generation
 from tokenway_pipeline.dialects.openai.relaying import OpenAIRelay
@@ -80,16 +77,6 @@ class ChatDialect(Dialect[ChatRequest]):
 
 def _kind(stream: bool) -> str:
     return "chat.completion.chunk" if stream else "chat.completion"
-
-
-class _Candidate(msgspec.Struct, gc=False):
-    token: str
-    logprob: float
-    bytes: msgspec.Raw
-
-
-class _Entry(_Candidate, gc=False):
-    top_logprobs: list[_Candidate]
 
 
 class ChatChoice(OpenAIChoice):
@@ -179,26 +166,11 @@ class ChatChoice(OpenAIChoice):
             return None
         return {"content": self._logprobs.take(), "refusal": None}
 
-    def _entries(self, logprobs: Logprobs) -> list[_Entry]:
-        labels = token_labels(self.sample.model.tokenizer)
-        text, byte_values = labels.text, labels.byte_values
-        # The flat form takes the place of these, which are what makes a reply large.
+    def _entries(self, logprobs: Logprobs) -> list[LogprobEntry]:
+        # The flat form takes the place of the candidates, which are what makes a reply large.
         meta = self._envelope.meta
-        tops = [] if meta and meta.flat_output_top else logprobs.top[: len(logprobs.ids)]
-        rows = zip_longest(logprobs.values, logprobs.ids, tops)
-        return [
-            _Entry(
-                text[token_id],
-                max(LOWEST_LOGPROB, value),
-                byte_values[token_id],
-                [
-                    _Candidate(text[i], max(LOWEST_LOGPROB, v), byte_values[i])
-                    for v, i in zip(*(top or ((), ())), strict=False)
-                ],
-            )
-            for value, token_id, top in rows
-            if value is not None and token_id is not None
-        ]
+        with_top = not (meta and meta.flat_output_top)
+        return logprob_entries(logprobs, self.sample.model.tokenizer, with_top=with_top)
 
 
 def _delta(pieces: Sequence[Piece]) -> dict[str, Any]:

@@ -68,6 +68,9 @@ class GrpcExchange:
     def end_stream(self, events: bytes) -> None:
         self.stream(events)
 
+    def fail_stream(self, events: bytes) -> None:
+        """A call's status says it."""
+
     def when_drained(self, callback: Callable[[], None]) -> None:
         self._queue.when_drained(callback)
 

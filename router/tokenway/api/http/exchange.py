@@ -85,6 +85,9 @@ class HttpExchange:
         self._last_events = events
         self._wire = self._wire or self._open_stream()
 
+    def fail_stream(self, events: bytes) -> None:
+        self._last_events = events
+
     def comment_if_idle(self) -> None:
         if self._idle_rounds is not None and not write_state(self._request).writing_paused:
             self._idle_rounds += 1
@@ -116,7 +119,7 @@ class HttpExchange:
             words = error.content.decode(errors="replace")
             error = TokenwayError(error.status, words, code=error.code)
         if error is not None:
-            return self.dialect.error(error, in_stream=True)
+            return self._last_events or self.dialect.error(error, in_stream=True)
         if not self._body:
             return self._last_events
         # A worker answered whole, after a comment had opened the stream.
