@@ -61,3 +61,12 @@ async def test_an_http_worker_answers_for_itself(start, caplog):
         assert "parses its own output" in caplog.text
         for path in (TOKENIZE, DETOKENIZE):
             assert (await cluster.whole(path, {"prompt": "a"}))["path"] == path
+
+
+async def test_both_routes_are_admitted_and_counted_like_any_other(start):
+    for path, body in (TOKENIZE, {"prompt": "a"}), (DETOKENIZE, {"tokens": [1]}):
+        cluster = await start(rate_limit_tokens_per_second=0.001, queue_size=0)
+        for status in 200, 429:
+            assert (await cluster.post(path, body)).status == status
+            labels = {"route": path, "status": str(status)}
+            assert await cluster.metric("tokenway_requests_total", **labels) == 1
