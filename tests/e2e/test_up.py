@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from tests.support.processes import free_port, tokenway
+from tokenway.cli.up import agent_lines
+from tokenway.fleet.hub import DEFAULT_MODEL
 
 GREEDY = {
     "text": "The capital of France is",
@@ -38,6 +40,8 @@ def test_a_pair_says_what_one_worker_says_and_all_stop_together(transport):
     with up("--grpc-transport", transport) as (process, url, curl):
         single = generate(url)
         assert url + "/v1/chat/completions" in curl
+        lines = [next(process.stdout).strip() for _ in range(7)]
+        assert lines[3:] == agent_lines(url, DEFAULT_MODEL, has_key=False)
         children = psutil.Process(process.pid).children()
         process.kill()
         assert psutil.wait_procs(children, timeout=20)[1] == []

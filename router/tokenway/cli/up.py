@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shlex
 import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -68,15 +69,15 @@ def run_up(
     if model == DEFAULT_MODEL and not config.chat_template:
         config = replace(config, chat_template=str(DEFAULT_TEMPLATE))
     set_up_process(config)
-    return uvloop.run(_run(replace(config, model_path=str(folder)), workers))
+    return uvloop.run(_run(replace(config, model_path=str(folder)), workers, model))
 
 
-async def _run(config: RouterConfig, workers: list[list[str]]) -> int:
+async def _run(config: RouterConfig, workers: list[list[str]], model: str) -> int:
     async with AsyncExitStack() as stack:
         signals = stack.enter_context(stop_signals())
         children = [await stack.enter_async_context(_worker(flags)) for flags in workers]
         router = await stack.enter_async_context(open_service(config))
-        greeting = asyncio.create_task(_greet(router, has_key=bool(config.api_key)))
+        greeting = asyncio.create_task(_greet(router, model, has_key=bool(config.api_key)))
         serving = asyncio.create_task(serve_until_signalled(router, signals, config))
         exits = [asyncio.create_task(child.wait()) for child in children]
         done, _ = await asyncio.wait([serving, *exits], return_when=asyncio.FIRST_COMPLETED)
@@ -108,16 +109,32 @@ async def _worker(flags: list[str]) -> AsyncIterator[asyncio.subprocess.Process]
                 await child.wait()
 
 
-async def _greet(router: Service, *, has_key: bool) -> None:
+async def _greet(router: Service, model: str, *, has_key: bool) -> None:
     while not await router.is_ready():
         await asyncio.sleep(0.05)
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
     key = ' -H "Authorization: Bearer $KEY"' if has_key else ""
     print(
         f"\nReady. Try this, and stop with Ctrl-C:\n\n"
-        f"  curl {router.url}/v1/chat/completions{key} -d '{json.dumps(body)}'\n",
+        f"  curl {router.url}/v1/chat/completions{key} -d '{json.dumps(body)}'\n\n"
+        "These lines point the OpenAI and Anthropic SDKs, Claude Code and Codex at it:\n",
+        *(f"  {line}" for line in agent_lines(router.url, model, has_key=has_key)),
+        sep="\n",
+        end="\n\n",
         flush=True,
     )
+
+
+def agent_lines(url: str, model: str, *, has_key: bool) -> list[str]:
+    key = '"$KEY"' if has_key else "none"  # The clients insist on one.
+    provider = f'{{name="Tokenway",base_url="{url}/v1",env_key="OPENAI_API_KEY"}}'
+    url, model = shlex.quote(url), shlex.quote(model)
+    return [
+        f"export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={key}",
+        f"export ANTHROPIC_BASE_URL={url} ANTHROPIC_AUTH_TOKEN={key}",
+        f"claude --model {model}",
+        f"codex -m {model} -c model_provider=tokenway -c 'model_providers.tokenway={provider}'",
+    ]
 
 
 def _free_ports(count: int) -> list[int]:
