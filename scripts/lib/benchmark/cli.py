@@ -24,7 +24,7 @@ from lib.benchmark.sweeps import (
     streams_to_offer,
 )
 from lib.benchmark.traffic import Prompts
-from lib.benchmark.workloads import CPU_WORKLOADS, LARGE_REPLY
+from lib.benchmark.workloads import API_WORKLOADS, CPU_WORKLOADS, LARGE_REPLY
 from lib.harness.processes import positive, run_or_exit, write_json
 from lib.harness.servers import SMG, SMG_VERSION, TOKENWAY, find_smg, find_tokenway
 from tokenway.backends.grpc.channel import TRANSPORTS
@@ -35,6 +35,7 @@ from tokenway_pipeline.model.tokenizer import Tokenizer
 _GROUPS = {
     "cpu": [workload.name for workload in CPU_WORKLOADS],
     "aims": [workload.name for workload in CPU_WORKLOADS if workload.aim],
+    "apis": [workload.name for workload in API_WORKLOADS.values()],
     "latency": [LARGE_REPLY.name, TAIL, TAIL_MIXED],
     "growth": [growth.name for growth in GROWTHS],
 }
@@ -102,7 +103,8 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 async def _run(args: argparse.Namespace, results: Results) -> None:
-    routers = find_tokenway(args.tokenway, args.grpc_transport), find_smg(args.smg)
+    ours = find_tokenway(args.tokenway, args.grpc_transport)
+    routers = (ours,) if args.only.issubset(_GROUPS["apis"]) else (ours, find_smg(args.smg))
     results.heading = (
         f"{' and '.join(f'{router.name} {router.version}' for router in routers)}, "
         f"on {_describe_machine()}. "
@@ -117,6 +119,10 @@ async def _run(args: argparse.Namespace, results: Results) -> None:
     for workload in CPU_WORKLOADS:
         if workload.name in args.only:
             results.cpu.append(await measure(workload, setup))
+    for api, workload in API_WORKLOADS.items():
+        if workload.name in args.only:  # One router gets chats, and its twin the same in this API.
+            twins = replace(setup, routers=(ours, replace(ours, name=api)))
+            results.apis[api] = await measure(workload, twins)
     if LARGE_REPLY.name in args.only:
         results.large_reply = await measure(LARGE_REPLY, setup)
     if tails := [name for name in (TAIL, TAIL_MIXED) if name in args.only]:

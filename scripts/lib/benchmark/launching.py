@@ -10,6 +10,7 @@ from pathlib import Path
 from lib.benchmark.exchange import Ask, Target
 from lib.benchmark.load import share_out
 from lib.benchmark.results import Run
+from lib.benchmark.targets.apis import API_TARGETS
 from lib.benchmark.targets.direct import DirectHttpTarget, DirectTarget
 from lib.benchmark.targets.router import FloorTarget, RouterTarget
 from lib.benchmark.traffic import Workload
@@ -99,7 +100,10 @@ async def launch(
     await asyncio.sleep(SETTLE_SECONDS)
     idle_bytes = usage.resident_bytes(pid)
 
-    target = FloorTarget(port, simulators.direct) if router.name == FLOOR else RouterTarget(port)
+    if router.name == FLOOR:
+        target: RouterTarget = FloorTarget(port, simulators.direct)
+    else:
+        target = API_TARGETS.get(router.name, RouterTarget)(port)
     stack.push_async_callback(target.aclose)
     target.decode(_GREETING, await target.send(_GREETING, target.encode(_GREETING)))
     if simulators.weight_versions:

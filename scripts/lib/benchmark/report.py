@@ -1,6 +1,6 @@
 """Writes results as Markdown. Each figure is the median over the rounds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from statistics import median
@@ -88,16 +88,29 @@ def cpu_tables(rows: Sequence[Row]) -> list[str]:
 
 
 def _cost_line(row: Row) -> list[str]:
-    ratio, verdict = "none: see the failures", ""
-    if ratios := cpu_ratios(row, TOKENWAY, SMG):
-        spread = f" ({min(ratios):.2f}–{max(ratios):.2f})" if len(ratios) > 1 else ""
-        ratio = f"**{median(ratios):.2f}**{spread}"
-        verdict = verdict_on(median(ratios), row.aim) if row.aim else ""
+    ratio, verdict = _ratio_and_verdict(row, TOKENWAY, SMG)
     return [
         *(label_of(row), row.unit, *for_each_router(row, cpu_per_unit), ratio, verdict),
         " / ".join(for_each_router(row, lambda run: f"{run.trials[-1].peak_bytes / 1e6:.0f}")),
         " / ".join(for_each_router(row, _served)),
     ]
+
+
+def _ratio_and_verdict(row: Row, over: str, under: str) -> tuple[str, str]:
+    if not (ratios := cpu_ratios(row, over, under)):
+        return "none: see the failures", ""
+    spread = f" ({min(ratios):.2f}–{max(ratios):.2f})" if len(ratios) > 1 else ""
+    verdict = verdict_on(median(ratios), row.aim) if row.aim else ""
+    return f"**{median(ratios):.2f}**{spread}", verdict
+
+
+def api_table(rows: Mapping[str, Row]) -> str:
+    def line(api: str, row: Row) -> list[str]:
+        costs = (cpu_per_unit(row.runs[n]) if n in row.runs else "failed" for n in (api, TOKENWAY))
+        return [label_of(row), row.unit, *costs, *_ratio_and_verdict(row, api, TOKENWAY)]
+
+    header = ["Tokenway alone", "CPU per", "This API", "Chat", "Ratio (range)", "Aim"]
+    return table(header, (line(*each) for each in rows.items()))
 
 
 def _served(run: Run) -> str:
@@ -233,6 +246,8 @@ def markdown(results: Results) -> str:
     parts = [results.heading, *results.caveats]
     if results.cpu:
         parts += cpu_tables(results.cpu)
+    if results.apis:
+        parts.append(api_table(results.apis))
     if results.large_reply:
         parts.append(large_reply_table(results.large_reply))
     if results.capacity and TOKENWAY in results.capacity.runs:

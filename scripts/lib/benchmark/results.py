@@ -118,6 +118,7 @@ class Results:
     caveats: list[str]
     heading: str = ""
     cpu: list[Row] = field(default_factory=list)
+    apis: dict[str, Row] = field(default_factory=dict)
     large_reply: Row | None = None
     capacity: Row | None = None
     tail: list[TailRow] = field(default_factory=list)
@@ -125,5 +126,6 @@ class Results:
 
     def rows(self) -> list[Row]:
         sizes = (row for each in self.growth for row in (each.usual, each.tenfold))
-        rows = *self.cpu, self.large_reply, self.capacity, *(each.row for each in self.tail), *sizes
+        tails = (each.row for each in self.tail)
+        rows = *self.cpu, *self.apis.values(), self.large_reply, self.capacity, *tails, *sizes
         return [row for row in rows if row]

@@ -104,7 +104,7 @@ class Workload:
     beside: tuple[Flow, ...] = ()
     unit: Unit = "request"
     aim: float | None = None
-    """The most CPU that Tokenway may spend, as a multiple of SMG's."""
+    """The most CPU that Tokenway may spend, as a multiple of SMG's, or on another API of chat's."""
     workers: tuple[tuple[str, ...], ...] = ((),)
     """The flags of each simulator."""
     layout: Literal["pool", "pair", "pinned"] = "pool"

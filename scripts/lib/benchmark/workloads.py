@@ -128,6 +128,18 @@ CPU_WORKLOADS = (
     ),
 )
 
+# By the API, which is also the name of its run in the row. Responses has no stop strings.
+API_WORKLOADS = {
+    api: replace(
+        STREAMS,
+        name=f"stream-{api}",
+        title=f"as `stream`, with no stop string, through /v1/{api}",
+        flow=replace(STREAMS.flow, ask=chat(stream=True)),
+        aim=1.15,
+    )
+    for api in ("responses", "messages")
+}
+
 LARGE_REPLY = Workload(
     "large-reply",
     "two replies of 80 MB relayed in turn, beside 16 streams from another HTTP worker",

@@ -64,18 +64,19 @@ def stream_chunks(recording: Recording) -> list[tuple[float, Any]]:
 
 
 def _events_before_done(recording: Recording) -> list[tuple[float, bytes]]:
-    *events, (_, last) = _events(recording)
+    *events, (_, last) = timed_events(recording)
     if last != b"[DONE]":
         raise ValueError("the stream does not end with [DONE]")
     return events
 
 
-def _events(recording: Recording) -> Iterator[tuple[float, bytes]]:
+def timed_events(recording: Recording) -> Iterator[tuple[float, bytes]]:
     """Each event's data, with the time at which its last byte arrived."""
     unfinished = b""
     for at, piece in recording.pieces:
         *events, unfinished = (unfinished + piece).split(b"\n\n")
-        yield from ((at, event[6:]) for event in events if event.startswith(b"data: "))
+        lines = (event.rpartition(b"\n")[2] for event in events)  # after the event's name, if any
+        yield from ((at, line[6:]) for line in lines if line.startswith(b"data: "))
 
 
 def _read_generate(body: Any) -> Content:
