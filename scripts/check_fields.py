@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fails on any request field of SGLang, vLLM or the openai SDK that the router has not classed.
+"""Fails on any request field of SGLang, vLLM or the vendors' SDKs that the router has not classed.
 
 It reads their source and imports none of it, so an unpacked wheel will do. Given both engines, it
 also fails on a field that the router would relay to the one that does not read it.
@@ -14,6 +14,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from tokenway_pipeline.dialects.anthropic import schemas as anthropic
 from tokenway_pipeline.dialects.openai.embeddings import EmbeddingRequest
 from tokenway_pipeline.dialects.openai.schemas import (
     ChatRequest,
@@ -40,7 +41,28 @@ SCHEMAS: dict[str, tuple[type[Body], ...]] = {
     "embeddings": (EmbeddingRequest,),
     "tokenize": (TokenizeChatRequest, TokenizeTextRequest),
     "detokenize": (DetokenizeRequest,),
+    "messages": (anthropic.MessagesRequest,),
+    "count_tokens": (anthropic.CountTokensRequest,),
 }
+# The objects inside those two, with the SDK's names for them. A type not listed here is refused.
+_ANTHROPIC_PARTS: dict[type[Body], tuple[str, ...]] = {
+    anthropic.Turn: ("user_message", "assistant_message", "system_message"),
+    anthropic.TextBlock: ("text_block",),
+    anthropic.ImageBlock: ("image_block",),
+    anthropic.DocumentBlock: ("request_document_block",),
+    anthropic.SearchResultBlock: ("search_result_block",),
+    anthropic.ThinkingBlock: ("thinking_block",),
+    anthropic.ToolUseBlock: ("tool_use_block",),
+    anthropic.ToolResultBlock: ("tool_result_block",),
+    anthropic.ToolReferenceBlock: ("tool_reference_block",),
+    anthropic.CustomTool: ("tool",),
+    anthropic.ToolChoice: ("tool_choice_auto", "tool_choice_any", "tool_choice_tool"),
+    anthropic.ThinkingConfig: ("thinking_config_enabled", "thinking_config_adaptive"),
+    anthropic.OutputConfig: ("output_config",),
+    anthropic.TurnOutputConfig: ("system_message_output_config",),
+    anthropic.ContextManagement: ("context_management_config",),
+}
+SCHEMAS |= {name: (schema,) for schema, names in _ANTHROPIC_PARTS.items() for name in names}
 _SGLANG = "srt/entrypoints/openai/protocol.py"
 _VLLM_TOKENS = "entrypoints/serve/tokenize/protocol.py"
 # By package and body: the file, and the classes in it.
@@ -54,6 +76,7 @@ CLASSES = {
         "embeddings": (_SGLANG, "EmbeddingRequest"),
         "tokenize": (_SGLANG, "TokenizeRequest"),
         "detokenize": (_SGLANG, "DetokenizeRequest"),
+        "messages": ("srt/entrypoints/anthropic/protocol.py", "AnthropicMessagesRequest"),
     },
     "vllm": {
         "chat": ("entrypoints/openai/chat_completion/protocol.py", "ChatCompletionRequest"),
@@ -67,6 +90,7 @@ CLASSES = {
         ),
         "tokenize": (_VLLM_TOKENS, "TokenizeCompletionRequest", "TokenizeChatRequest"),
         "detokenize": (_VLLM_TOKENS, "DetokenizeRequest"),
+        "messages": ("entrypoints/anthropic/protocol.py", "AnthropicMessagesRequest"),
     },
     "openai": {
         "chat": ("types/chat/completion_create_params.py", "CompletionCreateParamsStreaming"),
@@ -77,9 +101,19 @@ CLASSES = {
         ),
         "embeddings": ("types/embedding_create_params.py", "EmbeddingCreateParams"),
     },
+    # Its beta types have all the fields of the others.
+    "anthropic": {
+        "messages": ("types/beta/message_create_params.py", "MessageCreateParamsStreaming"),
+        "count_tokens": ("types/beta/message_count_tokens_params.py", "MessageCountTokensParams"),
+        **{
+            name: (f"types/beta/beta_{name}_param.py", f"Beta{name.title().replace('_', '')}Param")
+            for names in _ANTHROPIC_PARTS.values()
+            for name in names
+        },
+    },
 }
 # The bodies that can be relayed to either engine, and the need that keeps one from each.
-RELAYED = ("chat", "completions", "stream_options", "embeddings")
+RELAYED = ("chat", "completions", "stream_options", "embeddings", "messages")
 KEEPS_FROM = {"sglang": Feature.VLLM_HTTP, "vllm": Feature.SGLANG_HTTP}
 
 Found = dict[str, set[str]]  # a package's fields, by body
@@ -138,8 +172,9 @@ def dropped_by_relay(packages: dict[Path, Found]) -> Iterator[str]:
     for body in RELAYED:
         rules = SCHEMAS[body][0].ENGINE_FIELDS
         for engine, keeps_from in KEEPS_FROM.items():
-            own = [found[body] for path, found in packages.items() if path.name == engine]
-            others = [found[body] for path, found in packages.items() if path.name != engine]
+            known = {path: found[body] for path, found in packages.items() if body in found}
+            own = [fields for path, fields in known.items() if path.name == engine]
+            others = [fields for path, fields in known.items() if path.name != engine]
             for field in sorted(set().union(*others).difference(*own)) if own else ():
                 rule = rules.get(field)
                 is_safe = rule and rule.needs in (None, keeps_from, Feature.ENGINE_HTTP)

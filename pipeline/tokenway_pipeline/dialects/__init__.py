@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenway_pipeline.dialects.anthropic.messages import CountTokensDialect, MessagesDialect
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.dialects.openai.chat import ChatDialect
 from tokenway_pipeline.dialects.openai.completions import CompletionsDialect
@@ -18,6 +19,8 @@ DIALECTS: Mapping[str, Dialect[Any]] = {
         ChatDialect(),
         CompletionsDialect(),
         EmbeddingsDialect(),
+        MessagesDialect(),
+        CountTokensDialect(),
         TokenizeDialect(),
         DetokenizeDialect(),
         *PASSTHROUGH,

@@ -38,6 +38,7 @@ class Dialect(Generic[BodyT]):
     summary: str
     streams = False
     reply_schema: type[BaseModel] | None = None
+    error_schema: type[BaseModel] | None = None  # None is OpenAI's
 
     async def recall(self, request: Request) -> Request:
         """Reads what the body refers to in the store. The result has a dialect that holds it."""

@@ -36,10 +36,4 @@ PASSTHROUGH = (
     Passthrough("/v1/rerank", "Rerank"),
     Passthrough("/v1/score", "Score"),
     Passthrough("/v1/responses", "OpenAI's responses", streams=True),
-    Passthrough("/v1/messages", "Anthropic's messages", LoraSpelling.MODEL, streams=True),
-    Passthrough(
-        "/v1/messages/count_tokens",
-        "Count the tokens of Anthropic's messages",
-        LoraSpelling.IRRELEVANT,
-    ),
 )

@@ -34,6 +34,8 @@ class Length(Record):
     least: int
     least_field: str
     most_is_default: bool
+    # Whether a `most` that the context has no room for means: until the context is full.
+    yields_to_context: bool = False
 
     def check(self, prompt_length: int, model: Model) -> None:
         room = model.context_length - prompt_length

@@ -19,6 +19,18 @@ class Prompt(Record):
     images: Sequence[Image] = ()
 
 
+class PromptTooLongError(FieldError):
+    def __init__(self, field: str, size: str, model: Model) -> None:
+        super().__init__(
+            field,
+            f"the prompt has {size}, but this model's maximum context length is "
+            f"{model.context_length} tokens, of which a prompt may take {model.max_prompt_length}",
+            code="context_length_exceeded",
+        )
+        self.size = size  # with its unit
+        self.most_tokens = model.max_prompt_length
+
+
 def is_batch(given: PromptInput) -> bool:
     return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
 
@@ -37,23 +49,14 @@ def read_prompt(
     if not prompt.ids:
         raise FieldError(field, "the prompt is empty")
     if len(prompt.ids) > model.max_prompt_length:
-        raise _too_long(field, f"{len(prompt.ids)} tokens", model)
+        raise PromptTooLongError(field, f"{len(prompt.ids)} tokens", model)
     return prompt
 
 
 def encode_text(text: str, field: str, model: Model, add_special_tokens: bool) -> PackedIds:
     if len(text) > limits.MAX_CHARS_PER_TOKEN * model.context_length:
-        raise _too_long(field, f"{len(text)} characters", model)
+        raise PromptTooLongError(field, f"{len(text)} characters", model)
     return model.tokenizer.encode_packed(text, add_special_tokens=add_special_tokens)
-
-
-def _too_long(field: str, size: str, model: Model) -> FieldError:
-    return FieldError(
-        field,
-        f"the prompt has {size}, but this model's maximum context length is "
-        f"{model.context_length} tokens, of which a prompt may take {model.max_prompt_length}",
-        code="context_length_exceeded",
-    )
 
 
 def check_ids(ids: Sequence[int], field: str, model: Model) -> None:

@@ -48,6 +48,9 @@ def make_samples(
             refuse_unknowable(trainer, options.logprobs)
         length = len(prompt.ids)
         logprobs = settle_logprobs(options, length, model, audit)
+        bounds = options.length
+        if bounds.yields_to_context and length + (bounds.most or 0) > model.context_length:
+            options = replace(options, length=replace(bounds, most=None))
         options.length.check(length, model)
         extras = read_extras(trainer, options.sampling, length, audit) if trainer else None
         if stops.skipped_reasoning and extras and extras.via_store:

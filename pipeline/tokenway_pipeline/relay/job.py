@@ -70,7 +70,8 @@ class RelayJob(Relay):
         # A batch is compared as a whole, so its adapters count as one.
         adapter = self.loras[0] if len(self.loras) == 1 else self.loras or fields["lora_id"]
         salt = f"{fields['cache_salt'] or ''}{fields['extra_key'] or ''}"
-        return Cursor.start(str(adapter or ""), salt), _ids(fields.raw) or _text(fields.raw)
+        prompt = _ids(fields.raw) or self.rules.lasting_text(_text(fields.raw))
+        return Cursor.start(str(adapter or ""), salt), prompt
 
     def build(self, placement: Placement, trace: TraceContext) -> Call:
         return _build(self, placement, trace)

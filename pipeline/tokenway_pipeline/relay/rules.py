@@ -55,6 +55,10 @@ class RelayRules:
     def has_media(self, fields: Fields) -> bool:
         return any(map(fields.is_set, MEDIA_FIELDS))
 
+    def lasting_text(self, prompt: bytes) -> bytes:
+        """The prompt's JSON, less what a client changes in each request, for routing."""
+        return prompt
+
     def asked_outputs(self, fields: Fields) -> set[str]:
         """The keys that the reply must hold. Each is the start of one, as flat forms add to it."""
         return set()

@@ -196,7 +196,8 @@ async def test_other_routes_are_relayed_verbatim_to_single_http_workers(relay, s
         assert (worker.bodies[-1], worker.headers[-1]["X-Mine"]) == (b'{ "input": 1.50 }', "1")
         refusal = await single.post(path, {"input": "a"})
         field = "model" if path == "/v1/embeddings" else path  # A gRPC worker could have it.
-        assert (refusal.status, refusal.error["param"]) == (400, field)
+        field = "messages" if path == "/v1/messages" else field
+        assert (refusal.status, refusal.error["message"].partition(":")[0]) == (400, field)
 
 
 async def test_relayed_tokens_are_counted(start):

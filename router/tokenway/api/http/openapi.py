@@ -27,11 +27,14 @@ class Operation:
     reply: type[BaseModel] | None = None  # one, or an array of them
     query: tuple[str, ...] = ()
     query_for_body: bool = False  # whether the body's fields may come in the query instead
+    error: type[BaseModel] | None = None  # None is `ErrorBody`
 
 
 def _inference(dialect: Dialect[Any]) -> Operation:
     media = (JSON, EVENTS) if dialect.streams else (JSON,)
-    return Operation(dialect.summary, dialect.schemas, media, dialect.reply_schema)
+    return Operation(
+        dialect.summary, dialect.schemas, media, dialect.reply_schema, error=dialect.error_schema
+    )
 
 
 def _control(summary: str, body: type[Body]) -> Operation:
@@ -137,6 +140,7 @@ def _operation(operation: Operation, path: str) -> Json:
         fields = operation.bodies[0].model_json_schema(schema_generator=_Schemas)["properties"]
         # A query has no way to spell a boolean.
         query |= {name: field for name, field in fields.items() if field.get("type") != "boolean"}
+    error = _ref(operation.error or ErrorBody)
     described: Json = {
         "summary": operation.summary,
         "parameters": [
@@ -148,7 +152,7 @@ def _operation(operation: Operation, path: str) -> Json:
         ],
         "responses": {
             "200": {"description": "Success", "content": content},
-            "default": {"description": "Failure", "content": {JSON: {"schema": _ref(ErrorBody)}}},
+            "default": {"description": "Failure", "content": {JSON: {"schema": error}}},
         },
     }
     if refs := [_ref(body) for body in operation.bodies]:
@@ -160,7 +164,7 @@ def _operation(operation: Operation, path: str) -> Json:
 
 def _schemas() -> Json:
     models: list[type[BaseModel]] = [ErrorBody]
-    models += (m for one in OPERATIONS.values() for m in (*one.bodies, one.reply) if m)
+    models += (m for one in OPERATIONS.values() for m in (*one.bodies, one.reply, one.error) if m)
     _, document = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models)],
         ref_template=_SCHEMAS + "{model}",

@@ -231,6 +231,7 @@ def test_every_field_of_the_openai_sdk_is_classed(tmp_path):
     installed = check()
     assert installed.returncode == 0, installed.stderr
     assert re.search(r"openai: \d\d+ fields", installed.stdout)
+    assert re.search(r"anthropic: \d\d+ fields", installed.stdout)
 
     later = tmp_path / "openai"
     (later / "types/chat").mkdir(parents=True)
