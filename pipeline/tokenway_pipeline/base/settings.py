@@ -23,6 +23,7 @@ class RequestSettings:
     routing_key_headers: tuple[str, ...] = ROUTING_KEY_HEADERS  # the first that is set counts
     stops_skip_reasoning: bool = False
     images: ImageSettings = ImageSettings()
+    tokenize_in_router: bool = False  # for HTTP workers too, where they take samples
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,6 +48,8 @@ class Profile:
     pairs_in_sequence: bool = False  # whether decode starts only when prefill has finished
     # The names that it takes as `model`, beside adapters'. Empty if it takes any.
     model_names: tuple[str, ...] = ()
+    # Of a worker that relays: whether it takes samples too, and the router has its model's files.
+    takes_samples: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +60,7 @@ class Worker:
     host: str
     role: Role
     backend: Backend | RelayBackend
-    relays: bool  # whether it takes the client's body, and not tokens
+    relays: bool  # whether it takes the client's body. One that does not takes samples.
     health: Health
     dp_rank: int | None = None
     profile: Profile = field(default_factory=Profile)
@@ -96,17 +98,23 @@ class Pool:
 
     name: str
     model: Model | None = None  # None where every worker tokenizes for itself
-    # These three are set by `set_workers`.
+    # These are set by `set_workers`.
     workers: list[Worker] = field(default_factory=list, init=False)
     token_workers: list[Worker] = field(default_factory=list, init=False)
     relay_workers: list[Worker] = field(default_factory=list, init=False)
+    token_only_workers: list[Worker] = field(default_factory=list, init=False)
     prefill_speed: SpeedMeter = field(default_factory=SpeedMeter)
     aliases: frozenset[str] = frozenset()  # the other names that its workers give
 
     def set_workers(self, workers: list[Worker]) -> None:
         self.workers = workers
-        self.token_workers = [worker for worker in workers if not worker.relays]
+        self.token_workers = [w for w in workers if not w.relays or w.profile.takes_samples]
+        self.token_only_workers = [worker for worker in workers if not worker.relays]
         self.relay_workers = [worker for worker in workers if worker.relays]
+
+    def sample_takers(self, *, over_http: bool) -> list[Worker]:
+        """A worker that can do both is relayed to, unless its samples go `over_http`."""
+        return self.token_workers if over_http else self.token_only_workers
 
     def has_rival(self, worker: Worker) -> bool:
         """Whether selection can ever have a choice between this worker and another."""
@@ -160,6 +168,12 @@ class LiveFleet(Fleet, Protocol):
     async def confirm(self, worker: Worker, since: float) -> None:
         """Returns when the worker has said, after that time, what it serves. That can take it
         out of its pool. Raises `WorkerError`."""
+
+    async def load_model(self, pool: Pool) -> Model:
+        """From now on its HTTP workers take samples, where they can. Only the first call waits.
+
+        Raises `TokenwayError` if none of its workers takes samples, or the tokenizer is missing.
+        """
 
 
 def split_by_role(workers: Iterable[Worker]) -> tuple[list[Worker], list[Worker]]:

@@ -34,5 +34,10 @@ class Feature(Enum):
     SINGLE_HTTP = "a single http:// worker, not a pair"
 
 
+# What a worker has only for a body that is relayed to it, and never for a sample.
+RELAY_FEATURES = frozenset(
+    {Feature.ENGINE_HTTP, Feature.OPENAI_HTTP, Feature.SINGLE_HTTP}
+    | {Feature.SGLANG_HTTP, Feature.VLLM_HTTP, Feature.SGLANG_OR_VLLM_HTTP}
+)
 # What no prefill/decode pair can do, whatever its workers announce.
 SINGLE_WORKER_FEATURES = frozenset({Feature.OUTPUT_STORE, Feature.SINGLE_HTTP})

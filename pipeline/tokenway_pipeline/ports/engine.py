@@ -144,6 +144,16 @@ class Rows(Record):
     start: int
     shape: Sequence[int]
     data: bytes
+    # Where only the other leg's rows can tell the shape and the start: the position after the last.
+    end: int | None = None
+
+
+class VersionSpan(Record):
+    """The tokens of an output from `start` up to `end`, and the weights that made them."""
+
+    version: str
+    start: int
+    end: int
 
 
 class Finish(Record):
@@ -156,6 +166,7 @@ class Finish(Record):
     store_ref: Mapping[str, Any] | None = None
     embedding: Sequence[float] | None = None
     handoff: str = ""  # where prefill left its KV cache, in the engine's own terms
+    weight_versions: Sequence[VersionSpan] = ()
 
 
 class EngineListener(Protocol):

@@ -1,12 +1,14 @@
 """Stage 1: check the request, and make its samples or keep its body for an HTTP worker."""
 
 import asyncio
+from collections.abc import Mapping
 
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.ids import new_id
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.base.records import replace
-from tokenway_pipeline.fleet import Catalog, LiveFleet, Pool, can_serve
+from tokenway_pipeline.fleet import Catalog, LiveFleet, Pool, Worker, can_serve
+from tokenway_pipeline.fleet.features import RELAY_FEATURES, Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.ports.observer import Stopwatch
@@ -19,7 +21,7 @@ from tokenway_pipeline.preparation.pools import (
     read_loras,
     warn_of_stand_in,
 )
-from tokenway_pipeline.preparation.prepared import Prepared, Request
+from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
 from tokenway_pipeline.preparation.samples import make_samples
 from tokenway_pipeline.traffic import Ticket
 
@@ -28,6 +30,9 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
     watch = Stopwatch(ticket.observer)
     if request.dialect.recalls:
         request = await request.dialect.recall(request)
+    if request.needs_tokens:
+        name = request.dialect.decode(request.body).get("model")
+        await fleet.load_model(find_pool(fleet.catalog, name))
     catalog = fleet.catalog
     tokenizes = any(pool.model for pool in catalog.pools.values())
     quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
@@ -46,11 +51,12 @@ def _prepare(request: Request, catalog: Catalog) -> Prepared:
     if not may_relay and task is not Task.RELAY_ONLY:
         payload.parsed()  # It will be needed whole, so it is not split first.
     pool = find_pool(catalog, name := payload.get("model"))
-    if pool.model is None or task is Task.RELAY_ONLY:
+    tokenizes = request.samples_over_http or pool.token_only_workers
+    if pool.model is None or task is Task.RELAY_ONLY or not tokenizes:
         prepared = _as_relay(request, payload, pool)
     elif task is Task.ANSWER:
         prepared = _answered(request, payload, pool, pool.model)
-    elif pool.relay_workers:
+    elif pool.relay_workers and not request.needs_tokens:
         prepared = _either_way(request, payload, pool, pool.model)
     else:
         prepared = _as_samples(request, payload, pool, pool.model)
@@ -62,19 +68,25 @@ def _prepare(request: Request, catalog: Catalog) -> Prepared:
 
 
 def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) -> Prepared:
-    dialect, workers, audit = request.dialect, pool.token_workers, Audit()
+    dialect, over_http, audit = request.dialect, request.samples_over_http, Audit()
+    # SGLang stores the sampling masks too, and rows that the router could not trim at its stop.
+    if over_http and payload.get("return_outputs_via_store"):
+        over_http = False
+        if not pool.token_only_workers:
+            raise _only_relayed("return_outputs_via_store")
+    workers = pool.sample_takers(over_http=over_http)
     dialect.refuse_wrong_task(pool, workers)
     body = validate(dialect.schemas[0], payload.parsed())
     audit.review_extras(body)
     # Before the prompt is read, since one of these fields may stand in for it.
-    refuse_unmet_needs(audit.needs, workers)
+    _refuse_what_no_sample_gets(audit.needs, workers)
     loras = read_loras(payload.get("model"), payload.get("lora_path"), pool, workers)
     generation = dialect.read(body, audit)
-    target = Target(pool, model, request.routing_key(payload), loras, request.settings)
+    target = Target(pool, model, request.routing_key(payload), loras, request.settings, over_http)
     try:
         samples = make_samples(generation, target, audit, embeds=dialect.task is Task.EMBED)
         writer = dialect.writer(body, generation, model, request)
-        refuse_unmet_needs(audit.needs, workers)
+        _refuse_what_no_sample_gets(audit.needs, workers)
     except FieldError as error:
         if rename := generation.rename:
             error.message, error.param = rename(error.message), rename(error.param or "")
@@ -85,7 +97,22 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
     return Prepared(generation.id, samples, generation.stream, writer, warnings)
 
 
+def _refuse_what_no_sample_gets(needs: Mapping[str, Feature], workers: list[Worker]) -> None:
+    refuse_unmet_needs(needs, workers)
+    for field, feature in needs.items():
+        if feature in RELAY_FEATURES:
+            raise _only_relayed(field)
+
+
+def _only_relayed(field: str) -> FieldError:
+    cause = "only a relayed request can have it, and this one must go as token ids"
+    return FieldError(field, cause, code="unsupported_parameter")
+
+
 def _as_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
+    if request.needs_tokens:
+        cause = f"{request.dialect.path} on {pool.name!r} cannot be served from token ids"
+        raise FieldError("model", cause, code="unsupported_parameter")
     prepared = request.dialect.as_relay(request, payload, pool)
     refuse_unmet_needs(prepared.jobs[0].needs, pool.relay_workers)
     return prepared
@@ -96,7 +123,7 @@ def _answered(request: Request, payload: Payload, pool: Pool, model: Model) -> P
     answer = request.dialect.answer(payload.parsed(), model, audit)
     if not audit.needs:
         return Prepared(new_id(), (), False, None, audit.warning_texts(), encode(answer))
-    if pool.relay_workers:
+    if pool.relay_workers and not request.needs_tokens:
         return _as_relay(request, payload, pool)
     field, feature = next(iter(audit.needs.items()))
     raise FieldError(field, f"takes {feature.value}", code="unsupported_parameter")
@@ -107,16 +134,26 @@ def _either_way(request: Request, payload: Payload, pool: Pool, model: Model) ->
     try:
         prepared = _as_samples(request, payload, pool, model)
     except FieldError as error:
-        if error.code == "unsupported_parameter" or error.names_the_unknown:
-            return _as_relay(request, payload, pool)
-        raise
+        if error.code != "unsupported_parameter" and not error.names_the_unknown:
+            raise
+        relayed = _as_relay(request, payload, pool)
+        if not request.samples_over_http or error.param == "model":
+            return relayed
+        warning = f"{error.param}: makes the router relay the request, without its own parsers"
+        return replace(relayed, warnings=[warning, *relayed.warnings])
+    sample = prepared.jobs[0]
+    assert isinstance(sample, Sample)
+    if not (relay_workers := list(filter(sample.is_relayed_to, pool.relay_workers))):
+        return prepared
     try:
         relayed = _as_relay(request, payload, pool)
     except FieldError:
         return prepared
-    sample, relay = prepared.jobs[0], relayed.jobs[0]
-    if can_serve(pool.relay_workers, relay.needs.values(), healthy=True) and (
-        prepared.warnings or not can_serve(pool.token_workers, sample.needs.values(), healthy=True)
+    relay, takers = relayed.jobs[0], pool.sample_takers(over_http=sample.over_http)
+    # A relay could land on a worker that takes samples, and would cost it the router's parsers.
+    relay_is_better = prepared.warnings and len(relay_workers) == len(pool.relay_workers)
+    if can_serve(relay_workers, relay.needs.values(), healthy=True) and (
+        relay_is_better or not can_serve(takers, sample.needs.values(), healthy=True)
     ):
         return relayed
     if relayed.warnings or len(prepared.jobs) > 1 or (prepared.writer and prepared.writer.saves):

@@ -31,7 +31,7 @@ class Audit:
                     raise no_engine_reads(prefix + name)
                 self.need(prefix + name, rule.needs)
             elif name in body.IGNORED_FIELDS:
-                self.warn(prefix + name, "ignored, since a gRPC worker is not told of it")
+                self.warn(prefix + name, "ignored, since it is not sent with token ids")
             elif name not in body.INERT_FIELDS:
                 self.warn(prefix + name, "ignored, since it is unknown to the router")
 

@@ -93,7 +93,7 @@ def with_patterns(offer: Offer, patterns: Mapping[str, str], target: Target, aud
     """Makes those tools strict, where a constraint can reach their calls."""
     if not any(tool.name in patterns for tool in offer.tools):
         return offer
-    native, workers = target.model.formats.tools, target.pool.token_workers
+    native, workers = target.model.formats.tools, target.workers
     if not any(can_serve(workers, [library]) for library in _LIBRARIES.values()):
         cause = f"that takes {Feature.XGRAMMAR.value}"
     elif not (offer.required or (native and native.markers)):
@@ -120,7 +120,7 @@ def _grammar_engine(target: Target) -> GrammarEngine:
     """Where workers differ, the request's needs then keep it to those of the kind chosen here."""
 
     def serves(*features: Feature, healthy: bool = True) -> bool:
-        return can_serve(target.pool.token_workers, features, healthy=healthy)
+        return can_serve(target.workers, features, healthy=healthy)
 
     if not serves(Feature.XGRAMMAR) and serves(Feature.LLGUIDANCE, healthy=False):
         defers = serves(Feature.LLGUIDANCE, Feature.DEFERRED_GRAMMAR)

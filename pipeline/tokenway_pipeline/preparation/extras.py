@@ -38,7 +38,7 @@ def settle_logprobs(
     if options.token_ids:
         audit.need("token_ids_logprob", Feature.SGLANG)
         if options.prompt_start is not None:
-            audit.warn("token_ids_logprob", "a gRPC worker scores these ids for the output only")
+            audit.warn("token_ids_logprob", "only a relayed request has them for the prompt too")
     return options
 
 

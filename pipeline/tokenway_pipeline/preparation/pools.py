@@ -23,6 +23,11 @@ class Target(Record):
     routing_key: str | None
     loras: Loras = ()
     settings: RequestSettings = RequestSettings()
+    over_http: bool = False  # whether HTTP workers get them too
+
+    @property
+    def workers(self) -> list[Worker]:
+        return self.pool.sample_takers(over_http=self.over_http)
 
 
 def find_pool(catalog: Catalog, name: object) -> Pool:

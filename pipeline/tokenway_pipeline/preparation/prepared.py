@@ -33,7 +33,12 @@ class Request(Record):
     arrived: float  # on `time.perf_counter`
     log_id: str = ""  # names it in the log; a client can give it apart from `rid`
     settings: RequestSettings = RequestSettings()
+    needs_tokens: bool = False  # It becomes samples or is refused, and is never relayed.
     recalled_bytes: int = 0  # how much of its prompt comes from the store
+
+    @property
+    def samples_over_http(self) -> bool:
+        return self.needs_tokens or self.settings.tokenize_in_router
 
     def routing_key(self, payload: Payload) -> str | None:
         """What names the episode or conversation that this is a turn of."""
@@ -121,12 +126,16 @@ class Sample(Record):
     lora: str | None = None  # the adapter's name
     embeds: bool = False  # whether it asks for the prompt's vector in place of a continuation
     parsing: Parsing | None = None  # None where its output is all content
+    over_http: bool = False  # whether an HTTP worker that takes samples may get it
     # In a mixed fleet, the same request as an HTTP worker would take it.
     relay: Relay | None = None
     # For the rest of an output that another worker began: the weights that made the start.
     weight_version: str | None = None
     images: Sequence[Image] = ()  # With any, the prompt is longer than `prompt_ids`.
     cache_keys: CacheKeys | None = None
+
+    def is_relayed_to(self, worker: Worker) -> bool:
+        return worker.relays and not (self.over_http and worker.profile.takes_samples)
 
     @property
     def part_ids(self) -> Sequence[str]:

@@ -83,6 +83,7 @@ def make_samples(
                 parsing=parsing,
                 images=prompt.images,
                 cache_keys=cache_keys,
+                over_http=target.over_http,
             )
             for index in range(options.sampling.n)
         ]
@@ -146,7 +147,7 @@ def _prepare_chat(
 def _with_possible_seed(options: SampleOptions, target: Target, audit: Audit) -> SampleOptions:
     if options.seed is None or not options.seed_is_optional:
         return options
-    if can_serve(target.pool.token_workers, [Feature.SEED, *audit.needs.values()], healthy=True):
+    if can_serve(target.workers, [Feature.SEED, *audit.needs.values()], healthy=True):
         audit.need("seed", Feature.SEED)
         return options
     audit.warn("seed", "ignored, since the worker takes no seed")

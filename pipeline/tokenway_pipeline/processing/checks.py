@@ -84,12 +84,17 @@ def _join(parts: list[Rows], end: int) -> Rows | None:
     """Where two overlap the earlier wins: a decode worker's rows for the prompt are garbage."""
     if not parts:
         return None
+    parts = [part for part in parts if part.data] or parts
     start, row_shape = parts[0].start, list(parts[0].shape[1:])
     row_bytes = 4 * math.prod(row_shape)
     pieces, position = [], start
     for part in parts:
-        is_sound = list(part.shape[1:]) == row_shape and len(part.data) == 4 * math.prod(part.shape)
-        if not part.shape or not is_sound or part.start > position:
+        if part.end is not None and parts[0].shape and row_bytes:
+            count = len(part.data) // row_bytes
+            part = Rows(part.end - count, [count, *row_shape], part.data)
+        # Over HTTP a row has no shape of its own, only a length.
+        is_sound = part.shape and len(part.data) == row_bytes * part.shape[0]
+        if not is_sound or part.start > position:
             break
         stop = max(position, min(end, part.start + part.shape[0]))
         offsets = ((position - part.start) * row_bytes, (stop - part.start) * row_bytes)

@@ -105,7 +105,7 @@ class Selector:
             raise why_none(query.job)
         first = self._choose(query, likely)
         job = query.job
-        if first.relays and isinstance(job, Sample) and job.relay:
+        if isinstance(job, Sample) and job.relay and job.is_relayed_to(first):
             job = job.relay
         workers: tuple[Worker, ...]
         picks: tuple[Pick, ...]

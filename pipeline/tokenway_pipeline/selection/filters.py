@@ -20,13 +20,15 @@ def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
     kept = [
         w
         for w in workers
-        if not w.relays and w.profile.embeds is embeds
+        if not (w.relays and job.is_relayed_to(w)) and w.profile.embeds is embeds
         if length <= (w.profile.max_prompt_length or length)
     ]
     if job.weight_version is not None:
         kept = [worker for worker in kept if worker.profile.weight_version == job.weight_version]
     kept = _equipped(job, kept)
-    return kept + fitting(job.relay, workers) if job.relay else kept
+    if job.relay:
+        kept += fitting(job.relay, list(filter(job.is_relayed_to, workers)))
+    return kept
 
 
 def _equipped(job: Job, workers: list[Worker]) -> list[Worker]:

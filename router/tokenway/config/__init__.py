@@ -36,7 +36,9 @@ class RouterConfig(
     def request_settings(self) -> RequestSettings:
         given = [name.strip() for names in self.routing_key_headers for name in names.split(",")]
         headers = (*given, *ROUTING_KEY_HEADERS)
-        return RequestSettings(headers, self.stops_skip_reasoning, self.image_settings())
+        return RequestSettings(
+            headers, self.stops_skip_reasoning, self.image_settings(), self.tokenize_in_router
+        )
 
     def check(self) -> None:
         """Refuse settings that contradict each other, or that name unusable files."""

@@ -13,6 +13,9 @@ class ModelFlags:
     tokenizer_path: str | None = option(
         None, MODEL, "folder or hub name; else --model-path, else what the worker reports"
     )
+    tokenize_in_router: bool = option(
+        False, MODEL, "send token ids to SGLang's http:// workers too, in place of relaying"
+    )
     strict_model_names: bool = option(
         False, MODEL, "answer an unknown model name with a 404, even where one model is served"
     )

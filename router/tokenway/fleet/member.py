@@ -76,6 +76,9 @@ class Member:
         if self.files:
             defaults = settle_sampling_defaults(description, self.files)
             profile = replace(profile, sampling_defaults=defaults)
+        if profile.takes_samples:  # Over HTTP the engine does not tell where it stops.
+            eos_ids = frozenset(self.files.tokenizer.eos_ids if self.files else ())
+            profile = replace(profile, takes_samples=self.files is not None, eos_ids=eos_ids)
         if worker.role is not Role.REGULAR:
             profile = replace(profile, features=profile.features - SINGLE_WORKER_FEATURES)
         ranks = profile.dp_size if dp_aware else 1

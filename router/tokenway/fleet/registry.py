@@ -12,12 +12,14 @@ from tokenway.backends.connect import Connection
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.fleet.member import Member
-from tokenway.fleet.model_files import ModelFileCache
+from tokenway.fleet.model_files import ModelFileCache, ModelFiles
 from tokenway.fleet.models import NameHistory, settle_model
 from tokenway.fleet.monitor import Monitor
-from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.errors import TokenwayError, WorkerError
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Role, Worker, can_serve
 from tokenway_pipeline.fleet.health import Health
+from tokenway_pipeline.model import Model
+from tokenway_pipeline.model.files import ModelFileError
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ class Registry:
         self._members: dict[Address, Member] = {}
         self._tasks: dict[Member, asyncio.Task[None]] = {}  # a monitor, or a removed one's drain
         self._known_pools: dict[str, Pool] = {}  # Running requests hold on to an emptied one.
+        self._tokenized: set[str] = set()  # the pools for which `load_model` was called
         self._publish()
 
     async def __aenter__(self) -> Self:
@@ -87,9 +90,10 @@ class Registry:
                 raise ValueError(f"{url} is already a {known.worker.role} worker")
             known.given_bootstrap_port = bootstrap_port or known.given_bootstrap_port
             return known
-        if address.is_http and (self._config.tool_call_parser or self._config.reasoning_parser):
+        is_relayed_to = address.is_http and not self._config.tokenize_in_router
+        if is_relayed_to and (self._config.tool_call_parser or self._config.reasoning_parser):
             logger.warning("%s parses its own output: give it the parser flags too", url)
-        if address.is_http and self._config.stops_skip_reasoning:
+        if is_relayed_to and self._config.stops_skip_reasoning:
             logger.warning("%s matches stop strings itself, in the reasoning too", url)
         connection = Connection(address, api_key, self._config)
         health = Health(self._config.breaker_settings())
@@ -115,12 +119,12 @@ class Registry:
         description = await member.adapter.describe(None if anew else known)
         if not anew and (member.pool_name is None or _identity(description) != _identity(known)):
             anew, description = True, await member.adapter.describe(None)
-        if anew and not worker.relays:
+        if anew:
             if member.pool_name not in (None, self._pool_name(member, description)):
                 # At once, since the other model's files can be slow to come, or never come.
                 left, member.pool_name = member.pool_name, None
                 self._regroup(left)
-            member.files = await self._files.get(description.tokenizer_path, member.adapter)
+            member.files = await self._files_for(member, description)
         member.adopt(description, dp_aware=self._config.dp_aware)
         if member.role_mismatch and description != known:
             logger.warning("%s", member.role_mismatch)
@@ -153,6 +157,44 @@ class Registry:
             except Exception as error:  # The next probe reports it in full.
                 raise WorkerError(502, "the worker's description cannot be used") from error
 
+    async def load_model(self, pool: Pool) -> Model:
+        if pool.model and pool.name in self._tokenized:
+            return pool.model
+        self._tokenized.add(pool.name)  # at once, for a worker that joins meanwhile
+        problem = None
+        for member in self.members:
+            known = member.description
+            if member.pool_name == pool.name and known and known.profile.takes_samples:
+                try:
+                    files = await self._files.get(known.tokenizer_path)
+                except ModelFileError as error:
+                    problem = error
+                    continue
+                if (now := member.description) and _identity(now) == _identity(known):
+                    member.files = files
+                    member.adopt(now, dp_aware=self._config.dp_aware)
+        self._regroup(pool.name)
+        if pool.model:
+            return pool.model
+        self._tokenized.discard(pool.name)
+        if problem:
+            cause = f"the tokenizer of {pool.name!r} cannot be loaded; give --tokenizer-path"
+            raise TokenwayError(503, f"{cause}: {problem}", code="tokenizer_unavailable")
+        cause = f"no worker of {pool.name!r} takes token ids; that takes SGLang, or vLLM over gRPC"
+        raise TokenwayError(400, f"model: {cause}", param="model", code="unsupported_parameter")
+
+    async def _files_for(self, member: Member, description: Description) -> ModelFiles | None:
+        """None for a worker that is only relayed to."""
+        path, can_do_both = description.tokenizer_path, description.profile.takes_samples
+        if not member.worker.relays or (can_do_both and self._config.tokenize_in_router):
+            return await self._files.get(path, member.adapter)
+        if can_do_both and self._pool_name(member, description) in self._tokenized:
+            try:
+                return await self._files.get(path)
+            except ModelFileError as error:
+                logger.warning("%s gets no token ids: %s", member.worker.url, error)
+        return None
+
     def _pool_name(self, joining: Member, description: Description) -> str:
         """A worker that gives no name of its own joins those with its files, or the only pool."""
         if kept := self._history.pool_kept_by(joining.address, description):
@@ -172,7 +214,9 @@ class Registry:
             return
         members = [member for member in self.members if member.pool_name == name]
         pool = self._known_pools.setdefault(name, Pool(name))
-        described = [(m.description, m.files) for m in members if m.description and m.files]
+        # A gRPC worker says more about the model, so its word comes first.
+        ranked = sorted(members, key=lambda member: member.worker.relays)
+        described = [(m.description, m.files) for m in ranked if m.description and m.files]
         pool.model = settle_model(name, described) if described else None
         pool.set_workers([target for member in members for target in member.targets])
         descriptions = [member.description for member in members if member.description]

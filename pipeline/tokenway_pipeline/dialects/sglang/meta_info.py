@@ -211,7 +211,7 @@ def _tensor_fields(name: str, rows: Rows, extras: Extras, prompt_length: int) ->
     if name == "hidden_states":
         return {name: _hidden_states(rows, extras, prompt_length)}
     fields: dict[str, Any] = {name: Raw(b'"%b"' % b64encode(rows.data))}
-    if name == "indexer_topk" and len(rows.shape) > 1:
+    if name == "indexer_topk" and len(rows.shape) > 2:
         fields["indexer_topk_num_layers"] = rows.shape[1]
     return fields
 

@@ -1,4 +1,4 @@
-"""One relayed request, and which of its headers cross the router."""
+"""One request to an HTTP worker, and which of its headers cross the router."""
 
 import asyncio
 import io
@@ -53,6 +53,7 @@ class RelayCall:
         self._send_aborts = send_aborts
         self._listener = listener
         self._open = True
+        self._next_abort: asyncio.TimerHandle | None = None
         self._socket: asyncio.Transport | None = None  # while the body is read
         self._task = asyncio.create_task(self._run(session, request, headers))
 
@@ -65,9 +66,11 @@ class RelayCall:
 
     def abort(self) -> None:
         loop = asyncio.get_running_loop()
+        if self._next_abort:
+            self._next_abort.cancel()
         if self._open and self._send_aborts:
             self._send_aborts(self._abort_ids)
-            loop.call_later(_ABORT_AGAIN_SECONDS, self.abort)
+            self._next_abort = loop.call_later(_ABORT_AGAIN_SECONDS, self.abort)
         elif self._open:
             self.cancel()
             loop.call_soon(self._listener.on_error, WorkerError(503, "the request was aborted"))

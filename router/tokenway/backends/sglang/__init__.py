@@ -2,5 +2,5 @@
 
 - `grpc_*` is the `SglangScheduler` service.
 - `api_*` is `sglang.api.v1.SglangService`, the gRPC service of SGLang 1.0's Rust server.
-- `http_adapter` is its HTTP routes, where the engine tokenizes and writes the reply.
+- `http_*` is its HTTP routes. They take a client's own body, or a sample's ids on `/generate`.
 """
