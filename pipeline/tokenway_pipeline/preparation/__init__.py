@@ -120,7 +120,12 @@ def _as_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
 
 def _answered(request: Request, payload: Payload, pool: Pool, model: Model) -> Prepared:
     audit = Audit()
-    answer = request.dialect.answer(payload.parsed(), model, audit)
+    try:
+        answer = request.dialect.answer(payload.parsed(), model, audit)
+    except FieldError as error:
+        if error.code == "unsupported_parameter" and pool.relay_workers:
+            return _as_relay(request, payload, pool)
+        raise
     if not audit.needs:
         return Prepared(new_id(), (), False, None, audit.warning_texts(), encode(answer))
     if pool.relay_workers and not request.needs_tokens:

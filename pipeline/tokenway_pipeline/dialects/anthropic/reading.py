@@ -39,6 +39,7 @@ class Chat:
     def __init__(self, body: CountTokensRequest, audit: Audit) -> None:
         _review_options(body, audit)
         self.history = history = History(body.system, body.messages, audit)
+        self._unknown_fields = body.model_extra or {}
         choice = body.tool_choice
         loaded = {*history.named_tools, choice.name if choice else None}
         tools = [
@@ -64,8 +65,10 @@ class Chat:
 
     def _client_name(self, found: re.Match[str]) -> str:
         origins = self.history.origins
+        if found[0] in self._unknown_fields:  # The client did write chat's name.
+            return found[0]
         if found["prefill"]:
-            return origins[-1][0]
+            return origins[-1][0] if self.history.is_prefilled else found[0]
         if found["message"] is None:
             return _CHAT_NAMES[found[0]]
         try:

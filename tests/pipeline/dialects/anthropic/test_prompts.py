@@ -224,11 +224,11 @@ async def test_a_warning_names_the_clients_own_field(single, path):
     fields = {
         "thinking": {"type": "enabled", "budget_tokens": 1024},
         "output_config": {"effort": "high"},
-        "novelty": 1,
+        "parallel_tool_calls": False,
         **asking(HI, assistant(thought("Hm."), {"type": "redacted_thinking", "data": "x"}), HI),
     }
     warnings = (await single.post(path, ASK | fields)).headers[WARNING].split("; ")
     assert {warning.partition(": ")[0] for warning in warnings} - {"model"} == {
-        *("thinking", "thinking.budget_tokens", "output_config.effort", "novelty"),
+        *("thinking", "thinking.budget_tokens", "output_config.effort", "parallel_tool_calls"),
         *("messages[].content[].thinking", "messages[].content[].redacted_thinking"),
     }

@@ -178,11 +178,12 @@ async def test_a_mixed_fleet_relays_what_only_an_http_worker_may_know(single):
     [name] = single.router.registry.pools
     async with scripted_worker() as http:
         await single.whole("/workers", {"url": http.url, "model_id": name})
-        await single.whole(MESSAGES, hosted)
-        assert (http.bodies, single.worker.requests) == ([hosted], [])
+        for path in MESSAGES, COUNT:
+            await single.whole(path, hosted)
+        assert (http.bodies, single.worker.requests) == ([hosted] * 2, [])
         for _ in range(4):  # No HTTP worker would read this one.
             assert (await single.whole(MESSAGES, ASK | {"min_p": 0.5}))["type"] == "message"
-        assert (len(http.bodies), len(single.worker.requests)) == (1, 4)
+        assert (len(http.bodies), len(single.worker.requests)) == (2, 4)
 
 
 async def test_the_billing_line_does_not_part_a_relayed_agent_from_its_worker(start):
