@@ -16,6 +16,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2_grpc as services
 from tests.support.tiny_model import EOS_ID
 
 CONTEXT = 512
+IMAGE_TOKENS = 10
 # The likeliest tokens at every position, none of which is ever sampled.
 LIKELIEST = list(range(3, 33))
 
@@ -38,6 +39,7 @@ class VllmWorker(services.VllmEngineServicer):
         self.aborts = []
         self.running = {}  # by id, an event that is set by an abort
         self.flushes = 0
+        self.image_tokens = IMAGE_TOKENS
         # After this many tokens it waits for an abort, or ends with the status or finish reason.
         self.trouble_after = None
         self.trouble = "hang"
@@ -56,6 +58,7 @@ class VllmWorker(services.VllmEngineServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "invalid sampling parameters")
         transfer = self.transfer_params() or {}
         cached = len(prompt) if transfer.get("do_remote_prefill") else 1
+        expanded = len(prompt) + len(request.media_refs.items) * (self.image_tokens - 1)
         aborted = self.running[request.request_id] = asyncio.Event()
         reason, last = "length", []
         try:
@@ -64,7 +67,9 @@ class VllmWorker(services.VllmEngineServicer):
                     reason, last = await self._have_trouble(aborted, context), []
                     break
                 last = [token]
-                yield pb.GenerateResponse(chunk=_chunk(request, token, cached, first=not count))
+                chunk = _chunk(request, token, cached, first=not count)
+                chunk.prompt_tokens = expanded
+                yield pb.GenerateResponse(chunk=chunk)
                 if token in params.stop_token_ids:
                     reason = "stop"
                     break

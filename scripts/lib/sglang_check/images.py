@@ -62,7 +62,7 @@ def _cases() -> Iterator[tuple[str, Json]]:
         yield f"another {field}", {"messages": one, field: f"second {field}"}
     broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     yield "error/no image", {"messages": [_user(broken)]}
-    yield "error/too long", {"messages": [_user(_image(7, 1400, 1400))], "max_tokens": None}
+    yield "error/too long", {"messages": [_user(" a" * 1900, _image(7, 560, 560))]}
 
 
 async def _ask(session: aiohttp.ClientSession, url: str, fields: Json) -> Json:
@@ -89,7 +89,7 @@ def _agree(engine: Json, router: Json) -> bool:
 def _check_soundness(answers: dict[str, Json]) -> None:
     for name, answer in answers.items():
         if (answer["status"] == 200) == name.startswith("error/"):
-            raise BenchmarkError(f"images, {name} does not test what it should: {answer}")
+            raise BenchmarkError(f"images, {name} does not test what it should: {answer!r:.300}")
     for first, second in ("one", "another"), ("two", "two swapped"):
         if answers[first]["ids"] == answers[second]["ids"]:
             raise BenchmarkError(f"the model says the same for {first!r} and {second!r}")
