@@ -19,6 +19,7 @@ _VLLM_ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).parents[2]),
     "PYTHONDONTWRITEBYTECODE": "",
     "SMG_VLLM_SERVICER_WARMUP": "off",
+    "SMG_VLLM_MM_PROCESSOR": "inprocess",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -42,9 +43,9 @@ def llama_cpp(logs):
     return _running("http", logs, command + flags)
 
 
-def vllm(scheme, logs, *, connector=None):
+def vllm(scheme, logs, *, connector=None, model=None, flags=()):
     python = Path(os.environ["ENGINE_FOLDER"], "bin/python")
-    command = [python, "-m", "lib.vllm_on_cpu.serve", locate(MODEL, weights=True)]
+    command = [python, "-m", "lib.vllm_on_cpu.serve", model or locate(MODEL, weights=True), *flags]
     command += ["--served-model-name", MODEL, "--max-model-len", CONTEXT, "--max-num-seqs", 8]
     command += ["--kv-cache-memory-bytes", 300_000_000, "--block-size", 32]
     if scheme == "grpc":

@@ -43,8 +43,14 @@ def _user(*parts: str | Json) -> Json:
     return {"role": "user", "content": content}
 
 
-def _cases() -> Iterator[tuple[str, Json]]:
-    """In order, since each finds what the earlier ones left in the cache."""
+def write_tiny_vision(python: Path, folder: Path) -> Path:
+    """`python` is an engine's, since it takes transformers."""
+    writer = Path(__file__).with_name("tiny_vision.py")
+    subprocess.run([python, "-P", writer, locate(DEFAULT_MODEL), folder], check=True)
+    return folder
+
+
+def image_cases() -> Iterator[tuple[str, Json]]:
     one = [_user("What is this?", _image(1))]
     yield "one", {"messages": one}
     yield "one again", {"messages": one}
@@ -56,6 +62,12 @@ def _cases() -> Iterator[tuple[str, Json]]:
     calling = {"role": "assistant", "content": "", "tool_calls": [call]}
     yield "in a tool result", {"messages": [_user("Look."), calling, result]}
     yield "large", {"messages": [_user(_image(6, padding=_LONGER_THAN_GRPC_DEFAULT))]}
+
+
+def _cases() -> Iterator[tuple[str, Json]]:
+    """In order, since each finds what the earlier ones left in the cache."""
+    yield from image_cases()
+    one = [_user("What is this?", _image(1))]
     for field in "cache_salt", "extra_key":
         yield field, {"messages": one, field: f"first {field}"}
         yield f"{field} again", {"messages": one, field: f"first {field}"}
@@ -102,8 +114,7 @@ async def check_images(
     session: aiohttp.ClientSession, setup: Setup, ways: Sequence[Way], *, pair: bool
 ) -> int:
     """Counts the cases whose status, ids, logprobs or token counts differ."""
-    model, writer = setup.model.with_name("vision"), Path(__file__).with_name("tiny_vision.py")
-    subprocess.run([setup.python, "-P", writer, locate(DEFAULT_MODEL), model], check=True)
+    model = write_tiny_vision(setup.python, setup.model.with_name("vision"))
     setup, cases = replace(setup, model=model, has_experts=False), dict(_cases())
     async with serving(session, setup, "http", _FLAGS) as urls:
         expected = {name: await _ask(session, urls.engine, case) for name, case in cases.items()}
