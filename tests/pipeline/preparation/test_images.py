@@ -11,33 +11,14 @@ from tests.support.docs import example
 from tests.support.replies import add_up_chat
 from tests.support.routing import EXPLAIN, join, legs
 from tests.support.simulators import Fault
-from tests.support.tiny_model import write_tiny_model
+from tests.support.vision_model import SHOWN, TEMPLATE, write_vision_model
 from tests.support.vllm_worker import IMAGE_TOKENS, vllm_worker
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway_pipeline.model.tokenizer import Tokenizer
 
-SHOWN = "<look><image></look>"
-# It shows an image only in the messages of ROLES, and as a part of the type KIND.
-TEMPLATE = """\
-{%- for m in messages %}<|im_start|>{{ m.role }}:
-    {%- if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}
-        {%- if part.type == "text" %}{{ part.text }}
-        {%- elif part.type == KIND and m.role in ROLES %}<look><image></look>{% endif %}
-    {%- endfor %}{% endif %}
-    {%- for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>
-{%- endfor %}<|im_start|>assistant:"""
 FIRST = "messages[0].content[1].image_url"
 ADDED_BY_SIMULATOR = 15  # tokens, for each image
-
-
-def write_vision_model(folder, roles=("user",), kind="image", template=TEMPLATE):
-    template = template.replace("ROLES", json.dumps(roles)).replace("KIND", json.dumps(kind))
-    write_tiny_model(folder, template=template, extra_special=["<look>", "<image>", "</look>"])
-    config = json.loads((folder / "config.json").read_text())
-    config["image_token_id"] = config["vocab_size"] - 2
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.fixture(scope="session")
@@ -185,6 +166,25 @@ async def test_an_image_moves_out_of_a_result_that_hides_it(seeing, vision_model
     later = [*RESULTS, calling("c"), says("tool", image(url_of(4)), tool_call_id="c")]
     await seeing.whole(CHAT, asking(messages=later))
     assert last_prompt(seeing, vision_model).startswith(prompt)
+
+
+async def test_an_anthropic_tool_result_reaches_the_worker(seeing):
+    source = {"type": "base64", "media_type": "image/png", "data": url_of(1).partition(",")[2]}
+    shot = {"type": "image", "source": source}
+    turns = [
+        says("user", "Look"),
+        says("assistant", {"type": "tool_use", "id": "a", "name": "look", "input": {}}),
+        says("user", {"type": "tool_result", "tool_use_id": "a", "content": [shot]}),
+    ]
+    body = {"model": "default", "messages": turns, "max_tokens": 4}
+    usage = (await seeing.whole("/v1/messages", body))["usage"]
+    assert seeing.worker.options[-1].image_urls[:] == [url_of(1)]
+    sent = len(seeing.worker.requests[-1].tokenized.input_ids)
+    assert usage["input_tokens"] == sent + ADDED_BY_SIMULATOR
+    counted = await seeing.post(
+        "/v1/messages/count_tokens", {"model": "default", "messages": turns}
+    )
+    assert counted.status == 400, counted.text
 
 
 async def test_the_urls_follow_messages_that_are_reordered(start, tmp_path):

@@ -18,6 +18,7 @@ from aiohttp.test_utils import TestServer
 from tests.support.clusters import CHAT, HELLO
 from tests.support.routing import join, targets
 from tests.support.simulators import until
+from tests.support.vision_model import write_vision_model
 from tokenway.protos import sglang_api_pb2 as pb
 
 RECORDINGS = json.loads((Path(__file__).parent / "sglang_api_recordings.json").read_text())
@@ -271,3 +272,23 @@ async def test_both_legs_of_a_pair_get_the_same_room(start, tiny_model):
 def test_the_schema_shares_no_name_with_sglangs_own():
     assert not pb.DESCRIPTOR.name.startswith("sglang") and not pb.DESCRIPTOR.dependencies
     assert pb.DESCRIPTOR.package.startswith("tokenway.")
+
+
+async def test_images_and_cache_keys_are_sent(start, tmp_path):
+    """scripts/check_sglang shows that the engine reads these fields."""
+    cluster = await start(count=0, tokenizer_path=str(write_vision_model(tmp_path)))
+    urls = ["data:image/png;base64,AAAA", "data:image/png;base64,BBBB"]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    body = {"messages": [{"role": "user", "content": parts}], "cache_salt": "s", "extra_key": "k"}
+    async with replaying(next(iter(RECORDINGS))) as replay:
+        await join(cluster, replay)
+        replay.play("ids")
+        items = [pb.Item.FromString(answer) for answer in replay.answers]
+        for item in items:
+            item.frame.meta_info.prompt_tokens = 99
+        replay.answers = [item.SerializeToString() for item in items]
+        reply = await cluster.whole(CHAT, body)
+    [request] = replay.requests
+    assert [entry.value.url for entry in request.image_data.many.items] == urls
+    assert (request.cache_salt.one, request.extra_key.one) == ("s", "k")
+    assert reply["usage"]["prompt_tokens"] == 99
