@@ -73,7 +73,9 @@ class AnthropicDialect(Dialect[BodyT]):
         if isinstance(error, PromptTooLongError):  # On these words, Claude Code shortens it.
             message = f"prompt is too long: {error.size} > {error.most_tokens} maximum"
         usual = "api_error" if error.status >= 500 else "invalid_request_error"
-        details = {"type": _ERROR_TYPES.get(error.status, usual), "message": message}
+        details: Json = {"type": _ERROR_TYPES.get(error.status, usual), "message": message}
+        if error.param == "thread":  # On this code, the SDK's tool runner sends the whole history.
+            details["details"] = {"error_code": "thread_unsupported_request"}
         if in_stream:
             return event("error", error=details)
         return encode({"type": "error", "error": details})

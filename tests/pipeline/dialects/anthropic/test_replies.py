@@ -118,6 +118,21 @@ async def test_the_sdk_runs_a_tool_loop_through_a_workers_death(start, agent_mod
     assert await cluster.metric("tokenway_retries_total") >= 1
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_sdks_own_runner_goes_on_without_a_thread(agent, stream):
+    @anthropic.beta_async_tool
+    async def forecast(city: str) -> str:
+        """The weather."""
+        return f"Sun in {city}"
+
+    script = saying(agent, "Hm.</think>" + TAGGED_CALL)
+    fields = ASK | THINKS | {"tools": [forecast], "stream": stream, "extra_body": script}
+    async with sdk(agent) as client:
+        await client.beta.messages.tool_runner(**fields, max_iterations=3).until_done()
+    prompt = last_prompt_of(agent, agent.worker)
+    assert [prompt.count(words) for words in ("Hello", "Hm.", "Sun in Tromsø")] == [1, 2, 2]
+
+
 def last_prompt_of(cluster, worker):
     ids = worker.requests[-1].tokenized.input_ids[:] if worker.requests else []
     return tokenizer_of(cluster).decode(ids, skip_special_tokens=False)
@@ -160,7 +175,7 @@ async def test_the_routers_own_errors_have_anthropics_shape(start, protocol):
 
     async def error_of(path, body, key="k", method="POST"):
         answer = await cluster.call(method, path, body, headers={"X-Api-Key": key})
-        assert (answer.json["type"], list(answer.error)) == ("error", ["type", "message"])
+        assert (answer.json["type"], list(answer.error)[:2]) == ("error", ["type", "message"])
         return answer.status, answer.error["type"]
 
     for path in MESSAGES, COUNT:
