@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,9 +17,10 @@ from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.habits import PROBE_NAME, PROBE_USER
 from tokenway_pipeline.model.tokenizer import Tokenizer
-from tokenway_pipeline.ports.engine import Image, LogprobOptions
+from tokenway_pipeline.ports.engine import Image
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.conversation import Conversation
+from tokenway_pipeline.preparation.generation import SampleOptions
 from tokenway_pipeline.preparation.prompts import Prompt
 from tokenway_pipeline.preparation.schemas import TrainerFields
 
@@ -32,6 +33,7 @@ _BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 _SPACE = string.whitespace.encode()
 # Base64 is read in slices, between which the event loop's thread can run.
 _SLICE = 1 << 18
+_MAX_COPIED_BYTES = 1 << 30
 _PART_FORMS: tuple[Json, ...] = ({"type": "image"}, {"type": "image_url", "image_url": {"url": ""}})
 _RESULTS = ("tool", "function")
 # Each depends on the prompt's ids or positions, which only the worker knows once images expand.
@@ -135,9 +137,14 @@ def refuse_beside_ids(chat: Conversation, field: str) -> None:
             raise _refusal(field, "cannot be combined with images on a gRPC worker")
 
 
-def refuse_unknowable(trainer: TrainerFields | None, logprobs: LogprobOptions | None) -> None:
+def check_beside_images(
+    images: Sequence[Image], options: SampleOptions, trainer: TrainerFields | None
+) -> None:
+    if options.sampling.n * sum(len(image.url) for image in images) > _MAX_COPIED_BYTES:
+        cause = f"each sample is sent the images, which may come to {_MAX_COPIED_BYTES} bytes"
+        raise _refusal("n", cause)
     asked = [name for name in _UNKNOWABLE if getattr(trainer, name, False)]
-    if logprobs is not None and logprobs.prompt_start is not None:
+    if options.logprobs is not None and options.logprobs.prompt_start is not None:
         asked.append("logprob_start_len")
     if asked:
         cause = "cannot be combined with images on a gRPC worker, which alone knows their tokens"

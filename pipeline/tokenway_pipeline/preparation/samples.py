@@ -22,7 +22,7 @@ from tokenway_pipeline.preparation.generation import (
     RawPrompt,
     SampleOptions,
 )
-from tokenway_pipeline.preparation.images import ChatImages, refuse_beside_ids, refuse_unknowable
+from tokenway_pipeline.preparation.images import ChatImages, check_beside_images, refuse_beside_ids
 from tokenway_pipeline.preparation.pools import Target, for_each_prompt
 from tokenway_pipeline.preparation.prepared import Parsing, Sample, Stops
 from tokenway_pipeline.preparation.prompts import Prompt, read_prompt
@@ -45,7 +45,7 @@ def make_samples(
         else:
             prompt, stops = _read_raw(asked, model), read_stops(options, model)
         if prompt.images:
-            refuse_unknowable(trainer, options.logprobs)
+            check_beside_images(prompt.images, options, trainer)
         length = len(prompt.ids)
         logprobs = settle_logprobs(options, length, model, audit)
         bounds = options.length

@@ -243,6 +243,11 @@ async def test_what_cannot_be_right_is_refused_by_name(start, vision_model):
     assert not cluster.worker.requests
 
 
+async def test_the_copies_for_many_samples_are_bounded(seeing):
+    answer = await seeing.post(CHAT, asking(image(url_of(1, 1 << 20)), n=1000))
+    assert (answer.status, answer.error["param"]) == (400, "n")
+
+
 async def test_only_the_listed_hosts_pass(start, vision_model):
     # The simulator fetches nothing, so no address here is ever contacted.
     cluster = await start(model=vision_model, allowed_image_hosts=["A.test,b.test:9000"])
