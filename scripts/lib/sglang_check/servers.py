@@ -16,7 +16,8 @@ from lib.harness.processes import LOOPBACK, BenchmarkError, Process, free_port
 from lib.sglang_check.cases import MODEL_NAME
 from lib.sglang_check.scheduler_log import SchedulerLog
 
-Way = Literal["http", "grpc", "grpc-v1", "extended"]
+Way = Literal["http", "tokens", "tokens-incremental", "grpc", "grpc-v1", "extended"]
+_HTTP_WAYS = ("http", "tokens", "tokens-incremental")
 
 ROOT = Path(__file__).resolve().parents[3]
 _START_SECONDS = 900
@@ -74,18 +75,18 @@ async def serving(
         processes, urls, engines = [], {}, []
         for role in ("prefill", "decode") if pair else ("null",):
             port = next(p for p in iter(free_port, None) if p <= _HIGHEST_ENGINE_PORT)
-            http_port = port if way == "http" else free_port()
+            http_port = port if way in _HTTP_WAYS else free_port()
             engines.append(f"http://{LOOPBACK}:{http_port}")
             command = [*_engine_command(setup, way, role, port, http_port), *flags]
             processes.append(stack.enter_context(Process(f"the engine ({role})", command)))
-            urls[role] = f"{'http' if way == 'http' else 'grpc'}://{LOOPBACK}:{port}"
+            urls[role] = f"{'http' if way in _HTTP_WAYS else 'grpc'}://{LOOPBACK}:{port}"
         workers = ["--worker-urls", urls.get("null")]
         if pair:
             workers = ["--pd-disaggregation", *(f"--{role}={url}" for role, url in urls.items())]
         port, door = free_port(), free_port()
         serve = [sys.executable, "-m", "tokenway", "serve", "--worker-startup-check-interval=1"]
         serve += [f"--port={port}", f"--grpc-port={door}", f"--prometheus-port={free_port()}"]
-        serve += workers
+        serve += [*workers, *(["--tokenize-in-router"] if way.startswith("tokens") else ())]
         router, url = stack.enter_context(Process("the router", serve)), f"http://{LOOPBACK}:{port}"
 
         async def is_ready() -> bool:
@@ -119,6 +120,8 @@ def _engine_command(setup: Setup, way: Way, role: str, port: int, http_port: int
         return [*python, "-m", "tokenway", "worker", "--engine=sglang", *shared, "--", *own]
     own += {
         "http": [f"--port={port}"],
+        "tokens": [f"--port={port}"],
+        "tokens-incremental": [f"--port={port}", "--incremental-streaming-output"],
         "grpc": [f"--port={port}", "--grpc-mode", f"--smg-http-sidecar-port={http_port}"],
         "grpc-v1": [f"--port={http_port}", f"--grpc-port={port}", "--incremental-streaming-output"],
     }[way]

@@ -46,10 +46,20 @@ def _parse_arguments() -> argparse.Namespace:
         choices=list(LAYOUTS),
         help="of the workers (default: half the requests on each)",
     )
+    add(
+        "--tokenize-in-router",
+        action="store_true",
+        help="use HTTP workers, with this flag of Tokenway's (default: gRPC workers)",
+    )
     add("--model-path", default=DEFAULT_MODEL, help="for its tokenizer (default: %(default)s)")
     add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
     add("--json", type=Path, metavar="FILE", help="also write the figures, and every lost request")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.tokenize_in_router:
+        if args.only == "smg":
+            parser.error("SMG has no --tokenize-in-router")
+        args.only = "tokenway"
+    return args
 
 
 async def _run(args: argparse.Namespace) -> list[Outcome]:
@@ -64,5 +74,6 @@ async def _run(args: argparse.Namespace) -> list[Outcome]:
         plan = draw_plan(args.seed, LAYOUTS[layout], requests, args.wave, prompts)
         for router in routers:
             print(f"running {router.name}, {layout}", file=sys.stderr)
-            outcomes.append(await run_plan(router, layout, plan, model))
+            over_http = args.tokenize_in_router
+            outcomes.append(await run_plan(router, layout, plan, model, over_http=over_http))
     return outcomes

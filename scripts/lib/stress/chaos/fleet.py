@@ -10,7 +10,7 @@ from typing import Literal
 
 from lib.benchmark.load import together
 from lib.harness.processes import free_port
-from lib.harness.servers import Server, start_simulator
+from lib.harness.servers import HTTP_WORKER, Server, start_simulator
 
 Role = Literal["null", "prefill", "decode"]
 Fault = Literal["kill", "freeze", "freeze, then kill"]
@@ -31,6 +31,7 @@ _SIMULATOR_FLAGS = (
 @dataclass(slots=True)
 class Member:
     role: Role
+    over_http: bool
     model: Path
     stack: AsyncExitStack
     port: int
@@ -39,6 +40,7 @@ class Member:
 
     async def start(self) -> None:
         flags = [*_SIMULATOR_FLAGS, "--disaggregation-mode", self.role]
+        flags += HTTP_WORKER if self.over_http else ()
         if self.role == "prefill":
             flags += ["--disaggregation-bootstrap-port", str(self.bootstrap_port)]
         starting = start_simulator(self.model, flags, self.port)
@@ -78,8 +80,12 @@ class Fleet:
 
 
 @asynccontextmanager
-async def start_fleet(roles: Sequence[Role], model: Path) -> AsyncIterator[Fleet]:
+async def start_fleet(
+    roles: Sequence[Role], model: Path, *, over_http: bool
+) -> AsyncIterator[Fleet]:
     async with AsyncExitStack() as stack:
-        members = [Member(role, model, stack, free_port(), free_port()) for role in roles]
+        members = [
+            Member(role, over_http, model, stack, free_port(), free_port()) for role in roles
+        ]
         await together(*(member.start() for member in members))
         yield Fleet(members)

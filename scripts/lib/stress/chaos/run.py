@@ -41,10 +41,13 @@ _TRIAL = Case(
 )
 
 
-async def run_plan(router: Router, layout: str, plan: Plan, model: Path) -> Outcome:
-    async with start_fleet(plan.roles, model) as fleet:
+async def run_plan(
+    router: Router, layout: str, plan: Plan, model: Path, *, over_http: bool = False
+) -> Outcome:
+    async with start_fleet(plan.roles, model, over_http=over_http) as fleet:
         own_flags = _TOKENWAY_FLAGS if router.name == "Tokenway" else ()
         flags = [*fleet.router_flags(), *_SHARED_FLAGS, *own_flags]
+        flags += ["--tokenize-in-router"] if over_http else []
         async with start_router(router, model, flags) as server:
             return await _ChaosRun(plan, fleet, server, Outcome(router.name, layout)).run()
 
