@@ -14,8 +14,9 @@ MODULES = {
     "tokenway": {"Policy", "Query", "Worker"},
     "tokenway.launch_router": LAUNCHER,
     "tokenway.v1": {"inference_pb2", "inference_pb2_grpc"},
-    "sglang_router": {"__version__", "launch_router", "router_args"},
+    "sglang_router": {"__version__", "launch_router", "launch_server", "router_args"},
     "sglang_router.launch_router": LAUNCHER,
+    "sglang_router.launch_server": {"RouterArgs", "launch_router"},
     "sglang_router.router_args": {"RouterArgs"},
 }
 # A method has the names of its parameters.

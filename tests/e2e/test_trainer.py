@@ -59,6 +59,9 @@ def test_the_old_import_name_is_opt_in():
     path = subprocess.check_output([*TOKENWAY, "compat-path"], text=True).strip()
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([path, os.environ.get("PYTHONPATH", "")])}
     assert subprocess.check_output(probe, env=env, text=True) == "0.3.2\n"
+    as_verl = "from sglang_router.launch_server import RouterArgs, launch_router"
+    as_verl += "; RouterArgs(worker_urls=[], balance_abs_threshold=0, log_level='warn').check()"
+    subprocess.run([sys.executable, "-c", as_verl], env=env, check=True)
 
     port = free_port()
     line = f"--port {port} --prometheus-port 0 --request-timeout-secs 14400 --disable-health-check"

@@ -18,6 +18,8 @@ def add_up_chat(events):
         if logprobs := part.pop("logprobs"):
             choice["logprobs"] = choice["logprobs"] or {"content": [], "refusal": None}
             choice["logprobs"]["content"] += logprobs["content"]
+        for key in part.keys() & choice.keys() & {"token_ids", "response_token_ids"}:
+            part[key] = choice[key] + part[key]
         choice |= part
     return [choices[index] for index in sorted(choices)]
 

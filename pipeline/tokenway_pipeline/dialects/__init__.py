@@ -21,8 +21,10 @@ DIALECTS: Mapping[str, Dialect[Any]] = {
         EmbeddingsDialect(),
         MessagesDialect(),
         CountTokensDialect(),
-        TokenizeDialect(),
-        DetokenizeDialect(),
+        TokenizeDialect("/v1/tokenize"),
+        TokenizeDialect("/tokenize"),
+        DetokenizeDialect("/v1/detokenize"),
+        DetokenizeDialect("/detokenize"),
         *PASSTHROUGH,
     )
 }

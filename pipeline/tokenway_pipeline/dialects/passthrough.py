@@ -1,6 +1,7 @@
 """The routes that are only relayed, to single HTTP workers."""
 
 from tokenway_pipeline.dialects.dialect import Dialect
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.preparation.generation import Task
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
@@ -23,15 +24,20 @@ class Passthrough(Dialect[EngineBody]):
         lora_spelling: LoraSpelling = LoraSpelling.NOWHERE,
         *,
         streams: bool = False,
-        only_on_sglang: bool = False,
+        needs: Feature | None = None,
     ) -> None:
         self.path, self.summary, self.streams = path, f"{summary}, on an HTTP worker", streams
         self.relay = RelayRules()
-        self.relay.lora_spelling, self.relay.only_on_sglang = lora_spelling, only_on_sglang
+        self.relay.lora_spelling, self.relay.needs = lora_spelling, needs
 
 
 PASSTHROUGH = (
-    Passthrough("/encode", "SGLang's embeddings", LoraSpelling.LORA_PATH, only_on_sglang=True),
+    Passthrough(
+        "/encode", "SGLang's embeddings", LoraSpelling.LORA_PATH, needs=Feature.SGLANG_HTTP
+    ),
+    Passthrough(
+        "/inference/v1/generate", "vLLM's ids in and out", streams=True, needs=Feature.VLLM_HTTP
+    ),
     Passthrough("/v1/classify", "Classify"),
     Passthrough("/v1/rerank", "Rerank"),
     Passthrough("/v1/score", "Score"),

@@ -25,7 +25,7 @@ from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
 from tokenway_pipeline.relay.sink import RelayLeg, RelaySink
 from tokenway_pipeline.selection.placement import Placement
 
-_ID_FIELDS = ("input_ids", "prompt")
+_ID_FIELDS = ("input_ids", "prompt", "token_ids")
 # In the order in which a chat template writes them.
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "text", "prompt", "input", "query")
 _INLINE_MEDIA = re.compile(rb';base64,[^"]*')

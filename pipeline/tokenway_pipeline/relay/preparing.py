@@ -37,7 +37,7 @@ def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
     count = prompts * (n if isinstance(n, int) and n > 0 else 1)
     check_sample_count(count, "n")
     if not rules.generates:
-        needs.setdefault(path, Feature.SINGLE_HTTP)
+        needs[f"{path} on a pair" if path in needs else path] = Feature.SINGLE_HTTP
     else:
         _check_what_the_router_knows(fields, rules, batch)
         if fields.is_on("return_outputs_via_store"):
@@ -135,11 +135,10 @@ def _respell(payload: Payload, rules: RelayRules) -> tuple[bytes, Fields]:
 
 def _review_fields(fields: Fields, path: str, rules: RelayRules, pool: Pool) -> Audit:
     audit = Audit()
-    if any(Feature.OPENAI_HTTP in worker.profile.features for worker in pool.relay_workers):
-        if rules.only_on_sglang:
-            audit.need(path, Feature.SGLANG_HTTP)
-        elif rules.generates and isinstance(fields["rid"], list):
-            audit.need("rid", Feature.SGLANG_HTTP)
+    if rules.needs and not all(rules.needs in w.profile.features for w in pool.workers):
+        audit.need(path, rules.needs)
+    elif rules.generates and isinstance(fields["rid"], list):
+        audit.need("rid", Feature.SGLANG_HTTP)
     known = rules.schema.ENGINE_FIELDS
     for name in fields.raw:
         if (rule := known.get(name)) and fields.is_set(name) and _asks(fields, name, rule.default):

@@ -127,7 +127,7 @@ class WholeBody:
     def finish(self) -> None:
         editor, client = self._editor, self._reply.client
         self._reply.note_first_token()
-        pieces, self._pieces = self._pieces, []
+        pieces, self._pieces = self._relay.rules.amend(self._relay, self._pieces), []
         prompt, _, completion = self._counts
         body = editor.edit_whole(pieces) if editor.parses else _letting_go(pieces)
         editor.report_missing_outputs(has_rows=prompt + completion - 1 != self._relay.experts_start)

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.preparation.bodies import Fields
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.relay.tensors import TENSOR_KEYS
@@ -40,7 +41,7 @@ class RelayRules:
     # Whether the router knows the fields that make tokens, and SGLang takes `rid` and a bootstrap
     # room. Only then can it serve from a pair, check the outputs and write an aborted reply.
     generates = False
-    only_on_sglang = False
+    needs: Feature | None = None  # of a worker that has this route, where not every server does
     lora_spelling = LoraSpelling.NOWHERE
     schema: type[Body] = Body  # whose tables say which engine reads which field
     options: Mapping[str, type[Body]] = MappingProxyType({})  # the same, for nested objects
@@ -69,6 +70,10 @@ class RelayRules:
     def shows_usage(self, fields: Fields) -> bool:
         """Whether its stream gives the token counts."""
         return True
+
+    def amend(self, relay: "RelayJob", pieces: list[bytes]) -> list[bytes]:
+        """A whole reply, as `PieceCutter` cut it, with whatever the router adds."""
+        return pieces
 
     def aborted_reply(self, relay: "RelayJob", *, stream: bool) -> bytes:
         """For a request that was aborted before any worker had answered it."""

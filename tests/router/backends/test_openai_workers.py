@@ -11,7 +11,8 @@ from tests.support.simulators import simulator, until
 from tokenway.api.http.listening import listen
 
 WARNING = "X-Tokenway-Warning"
-ROUTES = (CHAT, COMPLETIONS, "/v1/responses")
+VLLM_GENERATE = "/inference/v1/generate"
+ROUTES = (CHAT, COMPLETIONS, "/v1/responses", VLLM_GENERATE, "/tokenize", "/detokenize")
 VLLM_METRICS = """vllm:num_requests_running{engine="0",model_name="base"} 2.0
 vllm:num_requests_running{engine="1",model_name="base"} 3.0
 vllm:num_requests_waiting{engine="0",model_name="base"} 1.0
@@ -172,6 +173,21 @@ async def test_generate_waits_for_a_worker_that_has_it(start_plain, join, tiny_m
     for _ in range(2):
         await cluster.whole(COMPLETIONS, {"prompt": "a"})
     assert len(cluster.workers[0].bodies) == 1
+
+
+async def test_vllms_own_routes_go_only_to_vllm(start_plain, join, tiny_model):
+    cluster = await start_plain("llamacpp", policy="round_robin")
+    ids = {"token_ids": [1, 2], "sampling_params": {"logprobs": 1}, "cache_salt": "step 7"}
+    for path in (VLLM_GENERATE, "/tokenize", "/detokenize"):
+        assert (await cluster.post(path, ids)).error["param"] == path
+    sglang = await join(cluster, simulator(tiny_model, protocol="http", served_model_name="base"))
+    vllm = await join(cluster, plain_worker())
+    for _ in range(3):
+        assert (await cluster.whole(VLLM_GENERATE, ids))["choices"] == [{"token_ids": [5]}]
+        await cluster.whole("/tokenize", {"prompt": "a", "return_token_strs": True})
+    assert len(await cluster.stream(VLLM_GENERATE, ids)) == 1
+    assert json.loads(vllm.bodies[0]) == ids | {"model": "base"}
+    assert (len(vllm.bodies), sglang.bodies, cluster.workers[0].bodies) == (7, [], [])
 
 
 async def test_vllms_fields_go_to_vllm_or_earn_a_warning(start_plain, join):

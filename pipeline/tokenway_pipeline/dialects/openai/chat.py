@@ -1,5 +1,6 @@
 """OpenAI's chat completions."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,18 +14,24 @@ from tokenway_pipeline.dialects.openai.reading import read_generation
 from tokenway_pipeline.dialects.openai.relaying import OpenAIRelay
 from tokenway_pipeline.dialects.openai.schemas import ChatRequest
 from tokenway_pipeline.dialects.openai.writing import Envelope, OpenAIChoice, OpenAIReply
+from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats import CallArguments, CallStart, Content, Piece, Reasoning
 from tokenway_pipeline.ports.engine import LogprobOptions, Logprobs, RequestKind
 from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.preparation.bodies import Fields
+from tokenway_pipeline.preparation.bodies import Fields, Payload
 from tokenway_pipeline.preparation.generation import ChatPrompt, Generation, RawPrompt, Task
-from tokenway_pipeline.preparation.prepared import Request, Sample
+from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
 from tokenway_pipeline.processing.writers import ReplyWriter
+from tokenway_pipeline.relay.job import RelayJob
 
 # SGLang's clients read this as an attribute, which OpenAI's library gives only to fields it got.
 _NO_REASONING: dict[str, Any] = {"reasoning_content": None}
 _PROSE_FIELDS = {Reasoning: "reasoning_content", Content: "content"}
+# SGLang's name for a choice's ids, and vLLM's. Trainers read one or the other.
+_IDS_KEYS = ("response_token_ids", "token_ids")
+_SGLANG_IDS = re.compile(rb'"response_token_ids"\s*:\s*(?=\[)')
 
 
 class ChatRelay(OpenAIRelay):
@@ -34,6 +41,28 @@ class ChatRelay(OpenAIRelay):
 
     def has_media(self, fields: Fields) -> bool:
         return super().has_media(fields) or b'_url"' in bytes(fields.raw.get("messages", b""))
+
+    def amend(self, relay: RelayJob, pieces: list[bytes]) -> list[bytes]:
+        """Gives SGLang's ids under vLLM's name too."""
+        if self.token_ids_key not in relay.outputs or any(b'"token_ids"' in p for p in pieces):
+            return pieces
+        amended: list[bytes] = []
+        ids: bytes | None = None  # so far, of a list that has not ended
+        for piece in pieces:
+            at = 0
+            while at < len(piece):
+                if ids is None:
+                    found = _SGLANG_IDS.search(piece, at)
+                    end, ids = (found.end(), b"") if found else (len(piece), None)
+                    amended.append(piece[at:end])
+                else:
+                    end = piece.find(b"]", at) + 1 or len(piece)
+                    ids += piece[at:end]
+                    if ids.endswith(b"]"):
+                        amended.append(b'%b,"token_ids":%b' % (ids, ids))
+                        ids = None
+                at = end
+        return amended if ids is None else pieces
 
     def empty_choice(self, *, stream: bool) -> tuple[str, dict[str, Any]]:
         return _kind(stream), {
@@ -52,10 +81,6 @@ class ChatDialect(Dialect[ChatRequest]):
     def read(self, body: ChatRequest, audit: Audit) -> Generation:
         if body.top_logprobs and not body.logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true")
-        for name in ("return_token_ids", "return_prompt_token_ids") if body.stream else ():
-            if getattr(body, name):
-                cause = "comes only with a whole chat reply, so it cannot be streamed"
-                raise FieldError(name, cause)
         prompt = ChatPrompt(
             body,
             rendered=None if body.input_ids is None else RawPrompt(body.input_ids, "input_ids"),
@@ -67,12 +92,24 @@ class ChatDialect(Dialect[ChatRequest]):
             body, [prompt], logprobs, audit, kind=RequestKind.CHAT, id_prefix="chatcmpl"
         )
 
+    def as_relay(self, request: Request, payload: Payload, pool: Pool) -> Prepared:
+        fields = payload.fields()
+        for name in ("return_token_ids", "return_prompt_token_ids"):
+            if fields.is_on(name) and fields.is_on("stream") and _only_sglang_relays(pool):
+                cause = "SGLang's server does not stream a chat's ids; give --tokenize-in-router"
+                raise FieldError(name, cause, code="unsupported_parameter")
+        return super().as_relay(request, payload, pool)
+
     def writer(
         self, body: ChatRequest, generation: Generation, model: Model, request: Request
     ) -> ReplyWriter[Any]:
         envelope = Envelope(body, generation.id, _kind(body.stream), model, request.arrived)
         is_for_a_trainer = body.return_meta_info or body.input_ids is not None
         return OpenAIReply(envelope, partial(ChatChoice, always_has_content=is_for_a_trainer))
+
+
+def _only_sglang_relays(pool: Pool) -> bool:
+    return all(Feature.SGLANG_HTTP in worker.profile.features for worker in pool.relay_workers)
 
 
 def _kind(stream: bool) -> str:
@@ -107,15 +144,18 @@ class ChatChoice(OpenAIChoice):
         return super().add_as_events(pieces, ids, logprobs)
 
     def events(self) -> bytes:
-        events = b"" if self._is_open else self._event({"role": "assistant", "content": ""})
+        events = b""
+        if not self._is_open:
+            events = self._event({"role": "assistant", "content": ""}, **self._take_prompt_ids())
         pieces, self._pieces, self._is_open = self._pieces, [], True
-        if self._has_new_logprobs:
+        if self._has_new_logprobs or self._ids:
             delta = _delta(pieces) or ({} if self.parser else {"content": ""})
-            events += self._event(delta, self._take_logprobs())
+            ids, self._ids = dict.fromkeys(_IDS_KEYS if self._ids else (), self._ids), []
+            events += self._event(delta, self._take_logprobs(), **ids)
         else:
             events += self._piece_events(pieces)
         if self.finish is not None:
-            events += self._event(self._hidden_states(), None, self._ending())
+            events += self._event(self._hidden_states(), None, **self._ending())
         return self._with_usage(events) if self._shows_usage else events
 
     def whole(self) -> dict[str, Any]:
@@ -128,7 +168,7 @@ class ChatChoice(OpenAIChoice):
             "message": {"role": "assistant", **_NO_REASONING, "content": content, **message},
             "logprobs": self._take_logprobs(),
             **self._ending(),
-            **self._additions("response_token_ids"),
+            **self._additions(*_IDS_KEYS),
         }
 
     def _ending(self) -> dict[str, Any]:
@@ -154,11 +194,9 @@ class ChatChoice(OpenAIChoice):
         frame = self._frames[key] = (before, after)
         return frame
 
-    def _event(
-        self, delta: dict[str, Any], logprobs: object = None, ending: dict[str, Any] | None = None
-    ) -> bytes:
+    def _event(self, delta: dict[str, Any], logprobs: object = None, **others: Any) -> bytes:
         choice = {"index": self.sample.index, "delta": _NO_REASONING | delta, "logprobs": logprobs}
-        return self._envelope.event(choice | (ending or {"finish_reason": None}))
+        return self._envelope.event(choice | {"finish_reason": None} | others)
 
     def _take_logprobs(self) -> dict[str, Any] | None:
         self._has_new_logprobs = False

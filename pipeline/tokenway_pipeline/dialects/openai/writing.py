@@ -82,17 +82,19 @@ class OpenAIChoice(MetaInfoWriter):
             return {"finish_reason": None}
         return {"finish_reason": self.finish.reason, "matched_stop": self.finish.matched}
 
-    def _additions(self, ids_key: str) -> dict[str, Any]:
+    def _additions(self, *ids_keys: str) -> dict[str, Any]:
         """SGLang's own fields of a choice, with the ids that were added since the last call."""
-        fields = self._hidden_states()
-        if self._prompt_ids_due:
-            self._prompt_ids_due = False
-            fields["prompt_token_ids"] = list(self.sample.prompt_ids)
+        fields = self._hidden_states() | self._take_prompt_ids()
         if self._envelope.token_ids:
-            fields[ids_key], self._ids = self._ids, []
+            fields |= dict.fromkeys(ids_keys, self._ids)
+            self._ids = []
         if self._meta is not None:
             fields["meta_info"] = self._meta.take(self, keep=False)
         return fields
+
+    def _take_prompt_ids(self) -> dict[str, Any]:
+        is_due, self._prompt_ids_due = self._prompt_ids_due, False
+        return {"prompt_token_ids": list(self.sample.prompt_ids)} if is_due else {}
 
     def _hidden_states(self) -> dict[str, Any]:
         """On these routes, the last token's alone."""

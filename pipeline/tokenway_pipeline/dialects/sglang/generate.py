@@ -48,7 +48,8 @@ _DEFAULT_PARAMS = SamplingParams()
 
 
 class GenerateRelay(RelayRules):
-    generates = only_on_sglang = counts_each_sample = True
+    generates = counts_each_sample = True
+    needs = Feature.SGLANG_HTTP
     lora_spelling = LoraSpelling.LORA_PATH
     schema = GenerateRequest
     prompt_fields = ("text", "input_ids")

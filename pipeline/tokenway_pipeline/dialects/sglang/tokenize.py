@@ -1,15 +1,16 @@
-"""`/v1/tokenize` and `/v1/detokenize` as SGLang takes them, answered by the router itself."""
+"""`/tokenize` and `/detokenize`, answered by the router itself. SGLang has them under /v1 too."""
 
 from typing import Any, ClassVar, cast
 
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.dialects.openai.schemas import switch_for_http_worker
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.bodies import validate
 from tokenway_pipeline.preparation.conversation import Conversation, with_template_fields
-from tokenway_pipeline.preparation.field_rules import Rules, no_engine
+from tokenway_pipeline.preparation.field_rules import Rules, sglang, vllm
 from tokenway_pipeline.preparation.generation import Task
 from tokenway_pipeline.preparation.prompts import (
     check_ids,
@@ -22,10 +23,9 @@ from tokenway_pipeline.preparation.schemas import Body, Reader, Texts, TokenIdBa
 from tokenway_pipeline.preparation.tools import read_offer
 from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
 
-# vLLM reads these on a route of its own, to which nothing is relayed.
 _VLLM_FIELDS = {
-    **no_engine("chat_template", "response_format", "media_io_kwargs", "mm_processor_kwargs"),
-    **no_engine(return_token_strs=False),
+    **vllm("chat_template", "response_format", "media_io_kwargs", "mm_processor_kwargs"),
+    **vllm(return_token_strs=False),
 }
 
 
@@ -45,7 +45,7 @@ class TokenizeChatRequest(Conversation):
 
     ENGINE_FIELDS: ClassVar[Rules] = {
         **_VLLM_FIELDS,
-        **no_engine("documents", add_generation_prompt=True),
+        **vllm("documents", add_generation_prompt=True),
     }
 
     @classmethod
@@ -58,23 +58,26 @@ class DetokenizeRequest(Body):
     tokens: TokenIds | TokenIdBatch
     skip_special_tokens: bool = True
 
+    ENGINE_FIELDS: ClassVar[Rules] = sglang(skip_special_tokens=False)  # vLLM skips none.
+
 
 class TokenRelay(RelayRules):
     """For a model of which the router has no tokenizer."""
 
-    only_on_sglang = True
     lora_spelling = LoraSpelling.IRRELEVANT
 
-    def __init__(self, schema: type[Body]) -> None:
+    def __init__(self, path: str, schema: type[Body]) -> None:
         self.schema = schema
+        self.needs = Feature.SGLANG_HTTP if path.startswith("/v1") else Feature.SGLANG_OR_VLLM_HTTP
 
 
 class TokenizeDialect(Dialect[Body]):
-    path = "/v1/tokenize"
     task = Task.ANSWER
-    relay = TokenRelay(TokenizeChatRequest)
     schemas = (TokenizeTextRequest, TokenizeChatRequest)
     summary = "Text or messages to ids"
+
+    def __init__(self, path: str) -> None:
+        self.path, self.relay = path, TokenRelay(path, TokenizeChatRequest)
 
     def answer(self, fields: Json, model: Model, audit: Audit) -> Json:
         if (fields.get("prompt") is None) == (fields.get("messages") is None):
@@ -102,11 +105,12 @@ class TokenizeDialect(Dialect[Body]):
 
 
 class DetokenizeDialect(Dialect[DetokenizeRequest]):
-    path = "/v1/detokenize"
     task = Task.ANSWER
-    relay = TokenRelay(DetokenizeRequest)
     schemas = (DetokenizeRequest,)
     summary = "Ids to text"
+
+    def __init__(self, path: str) -> None:
+        self.path, self.relay = path, TokenRelay(path, DetokenizeRequest)
 
     def answer(self, fields: Json, model: Model, audit: Audit) -> Json:
         request = validate(DetokenizeRequest, fields)
@@ -118,4 +122,9 @@ class DetokenizeDialect(Dialect[DetokenizeRequest]):
             texts.append(
                 model.tokenizer.decode(ids, skip_special_tokens=request.skip_special_tokens)
             )
-        return {"text": texts if batch else texts[0]}
+        if batch or self.path != "/detokenize":
+            return {"text": texts if batch else texts[0]}
+        # vLLM's clients read `prompt`, in which special tokens stay unless they say otherwise.
+        skips = fields.get("skip_special_tokens") is not None and request.skip_special_tokens
+        ids = cast(list[int], request.tokens)
+        return {"text": texts[0], "prompt": model.tokenizer.decode(ids, skip_special_tokens=skips)}

@@ -19,6 +19,16 @@ async def test_messages_give_the_ids_that_the_worker_gets(agent):
     assert 0 < closed["count"] < len(ids) and closed["tokens"] == ids[: closed["count"]]
 
 
+async def test_the_routes_without_v1_answer_sglangs_and_vllms_clients(single):
+    prompt = "Hello world<|im_end|>"
+    reply = await single.whole("/tokenize", {"prompt": prompt})
+    assert reply == await single.whole(TOKENIZE, {"prompt": prompt})
+    ids = {"tokens": reply["tokens"]}
+    assert await single.whole("/detokenize", ids) == {"text": "Hello world", "prompt": prompt}
+    skipped = await single.whole("/detokenize", ids | {"skip_special_tokens": True})
+    assert skipped["prompt"] == "Hello world"
+
+
 async def test_texts_and_batches(single):
     answer = await single.post(TOKENIZE, {"prompt": ["Hello world<|im_end|>", ""], "colour": 1})
     assert answer.json["count"] == [3, 0]
