@@ -66,6 +66,9 @@ def all_cases(said: list[int], tokenizer: Tokenizer, has_experts: bool) -> Itera
             usage = {} if path == "/generate" else {"stream_options": {"include_usage": True}}
             yield Case(f"{group}/{name}", path, body)
             yield Case(f"{group}/{name} streamed", path, body | {"stream": True} | usage)
+    # The engine does not stream these.
+    with_ids = {"messages": MESSAGES, "temperature": 0, "max_tokens": 6, "return_token_ids": True}
+    yield Case("chat/token_ids", CHAT, with_ids | {"model": MODEL_NAME})
     for name, (path, body) in _bad_bodies(tokenizer).items():
         yield Case(f"error/{name}", path, body)
 
