@@ -25,6 +25,8 @@ from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
 from tokenway_pipeline.preparation.samples import make_samples
 from tokenway_pipeline.traffic import Ticket
 
+_QUICK_PROMPTS = 128
+
 
 async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepared:
     watch = Stopwatch(ticket.observer)
@@ -36,20 +38,38 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
     catalog = fleet.catalog
     tokenizes = any(pool.model for pool in catalog.pools.values())
     quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
+    payload = None
     if len(request.body) + request.recalled_bytes <= quick_bytes:
-        prepared = _prepare(request, catalog)
-    else:  # A long prompt would hold up every other client's tokens.
-        prepared = await asyncio.to_thread(_prepare, request, catalog)
+        payload = _decode(request, catalog)
+    if payload and not _is_large_batch(request, payload):
+        prepared = _prepare(request, catalog, payload)
+    else:  # A long prompt, or many short ones, would hold up every other client's tokens.
+        prepared = await asyncio.to_thread(_prepare, request, catalog, payload)
     watch.lap("preparation")
     ticket.name(prepared.id, [part for job in prepared.jobs for part in job.part_ids])
     return prepared
 
 
-def _prepare(request: Request, catalog: Catalog) -> Prepared:
+def _decode(request: Request, catalog: Catalog) -> Payload:
     payload, task = request.dialect.decode(request.body), request.dialect.task
     may_relay = any(pool.relay_workers for pool in catalog.pools.values())
     if not may_relay and task is not Task.RELAY_ONLY:
         payload.parsed()  # It will be needed whole, so it is not split first.
+    return payload
+
+
+def _is_large_batch(request: Request, payload: Payload) -> bool:
+    if len(request.body) < _QUICK_PROMPTS * len("[0],"):
+        return False
+    dialect = request.dialect
+    for name in ("input",) if dialect.task is Task.EMBED else dialect.relay.prompt_fields:
+        if payload.count_items(name) > _QUICK_PROMPTS:
+            return True
+    return False
+
+
+def _prepare(request: Request, catalog: Catalog, payload: Payload | None) -> Prepared:
+    payload, task = payload or _decode(request, catalog), request.dialect.task
     pool = find_pool(catalog, name := payload.get("model"))
     tokenizes = request.samples_over_http or pool.token_only_workers
     if pool.model is None or task is Task.RELAY_ONLY or not tokenizes:

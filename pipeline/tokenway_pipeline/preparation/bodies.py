@@ -85,6 +85,13 @@ class Payload:
     def get(self, name: str) -> Any:
         return self.fields()[name] if self._parsed is None else self._parsed.get(name)
 
+    def count_items(self, name: str) -> int:
+        """The prompts of a batch, or 0 for a single prompt."""
+        if self._parsed is None:
+            return len(self.fields().items_of(name) or ())
+        value = self._parsed.get(name)
+        return len(value) if type(value) is list and value and type(value[0]) is not int else 0
+
 
 def as_utf8(body: bytes) -> bytes:
     """Editors and shells on Windows write a byte order mark, and some of them UTF-16."""

@@ -8,6 +8,7 @@ from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.packed_ids import PackedIds, largest
+from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError
 from tokenway_pipeline.ports.engine import Image
 
 PromptInput = str | list[int] | list[str] | list[list[int]]
@@ -39,7 +40,8 @@ def read_prompt(
     given: str | Sequence[int], field: str, model: Model, *, add_special_tokens: bool = True
 ) -> Prompt:
     if isinstance(given, str):
-        prompt = Prompt(encode_text(given, field, model, add_special_tokens), given)
+        ids = encode_text(given, field, model, add_special_tokens, model.max_prompt_length)
+        prompt = Prompt(ids, given)
         # A tokenizer can know a token that the model has no embedding for.
         if model.tokenizer.size > model.vocab_size:
             check_ids(prompt.ids, field, model)
@@ -53,10 +55,16 @@ def read_prompt(
     return prompt
 
 
-def encode_text(text: str, field: str, model: Model, add_special_tokens: bool) -> PackedIds:
+def encode_text(
+    text: str, field: str, model: Model, add_special_tokens: bool, most: int | None = None
+) -> PackedIds:
+    """With `most`, a text that has far more tokens is refused before all are made."""
     if len(text) > limits.MAX_CHARS_PER_TOKEN * model.context_length:
         raise PromptTooLongError(field, f"{len(text)} characters", model)
-    return model.tokenizer.encode_packed(text, add_special_tokens=add_special_tokens)
+    try:
+        return model.tokenizer.encode_packed(text, add_special_tokens=add_special_tokens, most=most)
+    except TooManyTokensError as error:
+        raise PromptTooLongError(field, str(error), model) from None
 
 
 def check_ids(ids: Sequence[int], field: str, model: Model) -> None:

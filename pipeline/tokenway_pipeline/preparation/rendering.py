@@ -24,6 +24,7 @@ def render_chat(
     template: ChatTemplate | None,
     audit: Audit,
     images: ChatImages | None = None,
+    most_tokens: int | None = None,
 ) -> str:
     """Without `images`, as for counting tokens, a chat that has any needs an HTTP worker."""
     if template is None:
@@ -38,7 +39,7 @@ def render_chat(
     if chat.continue_final_message:
         _mark_end(messages[-1], variables)
     fit = partial(images.fit, template) if images else template.fit
-    text = template.render(fit(messages, has_tools=bool(tools)), tools, variables)
+    text = template.render(fit(messages, has_tools=bool(tools)), tools, variables, most_tokens)
     _warn_of_omissions(chat, messages, text, audit)
     rules = template.turn_rules(has_tools=bool(tools))
     if rules and not rules.shows_calls and any("tool_calls" in message for message in messages):

@@ -6,6 +6,7 @@ from tokenway_pipeline.fleet import can_serve
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats.opening import read_opening
+from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError
 from tokenway_pipeline.ports.engine import CacheKeys, Constraint
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.chat_constraints import settle_constraint, with_patterns
@@ -25,7 +26,7 @@ from tokenway_pipeline.preparation.generation import (
 from tokenway_pipeline.preparation.images import ChatImages, check_beside_images, refuse_beside_ids
 from tokenway_pipeline.preparation.pools import Target, for_each_prompt
 from tokenway_pipeline.preparation.prepared import Parsing, Sample, Stops
-from tokenway_pipeline.preparation.prompts import Prompt, read_prompt
+from tokenway_pipeline.preparation.prompts import Prompt, PromptTooLongError, read_prompt
 from tokenway_pipeline.preparation.rendering import render_chat
 from tokenway_pipeline.preparation.sampling import for_sample, read_sampling, read_stops
 from tokenway_pipeline.preparation.tools import read_offer
@@ -40,10 +41,13 @@ def make_samples(
     settled = None
     for prompt_index, asked in enumerate(generation.prompts):
         options, parsing = generation.options[prompt_index], None
+        # The prompts of a batch often share these, and reading them can be most of the work.
+        is_shared = options.sampling is settled
         if isinstance(asked, ChatPrompt):
             prompt, options, parsing, stops = _prepare_chat(asked, options, target, audit)
         else:
-            prompt, stops = _read_raw(asked, model), read_stops(options, model)
+            prompt = _read_raw(asked, model)
+            stops = stops if is_shared else read_stops(options, model)
         if prompt.images:
             check_beside_images(prompt.images, options, trainer)
         length = len(prompt.ids)
@@ -56,8 +60,8 @@ def make_samples(
         if stops.skipped_reasoning and extras and extras.via_store:
             cause = "makes the worker match the stop strings, and it cannot skip the reasoning"
             raise FieldError("return_outputs_via_store", cause)
-        if options is not settled:  # The prompts of a batch often share theirs.
-            settled = options
+        if not is_shared:
+            settled = options.sampling
             seeded = _with_possible_seed(options, target, audit)
             sampling = read_sampling(seeded, generation.kind, model, audit)
         cache_keys = _cache_keys(generation, prompt_index, audit)
@@ -119,7 +123,11 @@ def _prepare_chat(
         offer = with_patterns(offer, chat.argument_patterns, target, audit)
     if raw is None:
         conversation = with_template_fields(conversation, model, audit)
-        text = render_chat(conversation, offer, model.chat_template, audit, images)
+        template, most = model.chat_template, model.max_prompt_length
+        try:
+            text = render_chat(conversation, offer, template, audit, images, most)
+        except TooManyTokensError as error:
+            raise PromptTooLongError(chat.field, str(error), model) from None
         raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
     else:
         refuse_beside_ids(conversation, raw.field)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.ids import new_id
 from tokenway_pipeline.base.json import encode, sse
-from tokenway_pipeline.base.records import Record
+from tokenway_pipeline.base.records import Record, replace
 from tokenway_pipeline.dialects.columns import DONE, JsonColumn
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.dialects.sglang.meta_info import (
@@ -103,10 +103,16 @@ class GenerateDialect(Dialect[GenerateRequest]):
         ids = sample_ids(body.rid, counts, is_batch(given) or sum(counts) > 1)
         wanted = _each(body.return_logprob, "return_logprob", len(prompts))
         all_logprobs = _read_logprobs(body, len(prompts))
-        options = [
-            _read_options(*of_one_prompt, body, audit)
-            for of_one_prompt in zip(all_params, wanted, all_logprobs, strict=True)
-        ]
+        options: list[SampleOptions] = []
+        for params, is_wanted, logprobs in zip(all_params, wanted, all_logprobs, strict=True):
+            if not is_wanted:
+                _warn_of_unread(logprobs, audit)
+            if options and options[0].sampling is params:
+                options.append(
+                    replace(options[0], logprobs=logprobs, ignores_logprobs=not is_wanted)
+                )
+            else:
+                options.append(_read_options(params, is_wanted, logprobs, body, audit))
         named = body.rid if isinstance(body.rid, str) else None
         reply_id = named or (ids[0] if len(ids) == 1 else new_id())
         return Generation(
@@ -166,6 +172,16 @@ def sample_ids(rid: str | list[str] | None, counts: Sequence[int], as_array: boo
     return [f"{rid}_{index}" for index in range(sum(counts))] if as_array else [rid]
 
 
+def _warn_of_unread(logprobs: LogprobOptions, audit: Audit) -> None:
+    given = {
+        "logprob_start_len": logprobs.prompt_start is not None,
+        "top_logprobs_num": logprobs.top,
+        "token_ids_logprob": logprobs.token_ids,
+    }
+    for name in filter(given.get, given):
+        audit.warn(name, "ignored without return_logprob")
+
+
 def _read_options(
     params: SamplingParams,
     wants_logprobs: bool,
@@ -173,14 +189,6 @@ def _read_options(
     body: GenerateRequest,
     audit: Audit,
 ) -> SampleOptions:
-    if not wants_logprobs:
-        given = {
-            "logprob_start_len": logprobs.prompt_start is not None,
-            "top_logprobs_num": logprobs.top,
-            "token_ids_logprob": logprobs.token_ids,
-        }
-        for name in filter(given.get, given):
-            audit.warn(name, "ignored without return_logprob")
     audit.review_extras(params, _PARAMS)
     if params.sampling_seed is not None:
         audit.need(_PARAMS + "sampling_seed", Feature.SEED)

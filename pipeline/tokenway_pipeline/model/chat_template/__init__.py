@@ -13,6 +13,7 @@ from tokenway_pipeline.model.chat_template.reordering import reorder
 from tokenway_pipeline.model.chat_template.sandbox import JinjaRenderer
 from tokenway_pipeline.model.chat_template.tool_forms import ToolForms
 from tokenway_pipeline.model.chat_template.turn_rules import TurnRules, observe_turn_rules
+from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError
 
 Json = dict[str, Any]
 
@@ -25,7 +26,9 @@ class Renderer(Protocol):
     words: set[str]  # the keys and roles that it mentions
     sought_texts: list[str]  # that it looks for in a message
 
-    def render(self, values: Json) -> str: ...
+    def render(self, values: Json, most_tokens: int | None = None) -> str:
+        """One that makes tokens as it goes may raise `TooManyTokensError`."""
+
     def cut(self, text: str, end: int) -> str: ...
 
 
@@ -79,10 +82,13 @@ class ChatTemplate:
         messages: list[Json],
         tools: Sequence[Json] | None = None,
         variables: Json | None = None,
+        most_tokens: int | None = None,
     ) -> str:
         tools = self._no_tools if tools is None else tools
         values = {**(variables or {}), "messages": messages, "tools": tools}
         try:
-            return self._renderer.render(values)
+            return self._renderer.render(values, most_tokens)
+        except TooManyTokensError:
+            raise
         except Exception as error:  # A template is a program, and these messages broke it.
             raise FieldError("messages", f"the chat template refused them: {error}") from error

@@ -5,10 +5,13 @@ such as a dot in a tool's name or a call with no result.
 """
 
 import json
+from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenway_pipeline.model.chat_template.habits import CALL_ID_LENGTH, Json
+from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError, check_overflow
 from tokenway_pipeline.model.tokenizer.tekken import EncodedText, open_tekken
 from tokenway_pipeline.model.tokenizer.tiktoken_file import split_long_runs
 
@@ -32,7 +35,7 @@ class MistralRenderer:
         self.words = {"thinking"} if "[THINK]" in self.source else set()
         self.sought_texts: list[str] = []
 
-    def render(self, values: Json) -> str:
+    def render(self, values: Json, most_tokens: int | None = None) -> str:
         messages, before = [], ""
         for message in values["messages"]:
             if message["role"] == "system" and before in ("assistant", "tool"):
@@ -45,7 +48,11 @@ class MistralRenderer:
             {"messages": messages, "tools": tools or None, "reasoning_effort": effort}
         )
         normalized = self._normalizer.from_chat_completion_request(request)
-        ids = self._encoder.encode_instruct(normalized).tokens
+        encoder = self._encoder
+        if most_tokens is not None:
+            encoder = copy(encoder)
+            encoder.tokenizer = _BoundedTokenizer(self._tokens, most_tokens)
+        ids = encoder.encode_instruct(normalized).tokens
         return EncodedText.of(self._text(ids), ids)
 
     def cut(self, text: str, end: int) -> str:
@@ -80,6 +87,24 @@ class MistralRenderer:
         if self._needs_short_ids and len(call_id) != CALL_ID_LENGTH:
             raise ValueError(f"a call's id must have {CALL_ID_LENGTH} characters")
         return call_id
+
+
+class _BoundedTokenizer:
+    """Stands in for the library's, which is given a chat's texts one by one."""
+
+    def __init__(self, inner: Any, most: int) -> None:
+        self._inner, self._most, self._made = inner, most, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def encode(self, s: str, bos: bool, eos: bool) -> list[int]:
+        if self._made > 2 * self._most:  # Up to here, the refusal gives the exact count.
+            raise TooManyTokensError(self._made)
+        check_overflow(s, self._most, partial(self._inner.encode, bos=False, eos=False))
+        ids: list[int] = self._inner.encode(s, bos=bos, eos=eos)
+        self._made += len(ids)
+        return ids
 
 
 def _function(function: Json) -> Json:

@@ -38,7 +38,7 @@ class JinjaRenderer:
         tests = (n for n in tree.find_all(jinja2.nodes.Compare) if n.ops[0].op in ("in", "notin"))
         self.sought_texts = sorted({text for test in tests if (text := _text_of(test.expr))})
 
-    def render(self, values: dict[str, Any]) -> str:
+    def render(self, values: dict[str, Any], most_tokens: int | None = None) -> str:
         # `Template.render` would copy the values twice more.
         context = self._template.new_context(self._defaults | values, shared=True)
         return "".join(self._template.root_render_func(context))

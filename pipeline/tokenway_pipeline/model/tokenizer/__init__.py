@@ -1,11 +1,13 @@
 """Text to ids, and each id to its bytes, from whichever file the model ships."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
 
 from tokenway_pipeline.model.files import ModelFileError, read_eos_ids, read_special_tokens
 from tokenway_pipeline.model.packed_ids import PackedIds
+from tokenway_pipeline.model.tokenizer.overflow import check_overflow
 from tokenway_pipeline.model.tokenizer.tekken import EncodedText, TekkenVocabulary
 from tokenway_pipeline.model.tokenizer.tiktoken_file import TiktokenVocabulary
 from tokenway_pipeline.model.tokenizer.tokenizer_json import COMPILES, JsonVocabulary
@@ -93,9 +95,15 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_packed(text, add_special_tokens=add_special_tokens).tolist()
 
-    def encode_packed(self, text: str, *, add_special_tokens: bool) -> PackedIds:
+    def encode_packed(
+        self, text: str, *, add_special_tokens: bool, most: int | None = None
+    ) -> PackedIds:
+        """May raise `TooManyTokensError` for a text that has far more than `most`."""
         if type(text) is EncodedText:
             return text.ids
+        if most is not None and len(text) > most:
+            encode = partial(self._vocabulary.encode, add_special_tokens=add_special_tokens)
+            check_overflow(text, most, encode, self.added_tokens.values())
         return self._vocabulary.encode(text, add_special_tokens)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
