@@ -42,3 +42,33 @@ class SharingFlags:
             raise ConfigError("--state-namespace takes 1 to 128 letters, digits, or any of _ . / -")
         if self.state_namespace != _DEFAULT_NAMESPACE and not self.state_url:
             raise ConfigError("--state-namespace needs --state-url")
+
+
+STORING = "Stored responses"
+_TEN_YEARS = 315_360_000
+
+
+@dataclass
+class StoringFlags:
+    state_dir: str | None = option(
+        None,
+        STORING,
+        "a folder in which the store lasts through restarts; without it the file is temporary",
+        metavar="PATH",
+    )
+    store_max_mb: float = option(
+        1000.0,
+        STORING,
+        "the store's size, beyond which the oldest entries go",
+        type=bounded(float, 0.001, 10**7),
+    )
+    response_ttl_secs: float = option(
+        86400.0, STORING, "how long a response is kept", type=bounded(float, 0.001, _TEN_YEARS)
+    )
+    disable_response_store: bool = option(
+        False, STORING, "keep no response of /v1/responses, and so no prompt"
+    )
+
+    def check(self) -> None:
+        if self.state_dir and getattr(self, "state_url", None):
+            raise ConfigError("--state-dir does not go with --state-url, which holds the store")

@@ -37,7 +37,7 @@ _REFUSALS = (exceptions.AuthenticationError, exceptions.ResponseError)
 
 class ValkeyLink:
     def __init__(self, url: str, namespace: str, bus: MessageBus, state: SharedState) -> None:
-        self._client = _client_for(url)
+        self._client = client_for(url)
         self._key = f"tokenway:v{_FORMAT_VERSION}:{namespace}:workers"
         # Channels, unlike keys, are common to all of a server's databases.
         database = self._client.connection_pool.connection_kwargs.get("db", 0)
@@ -155,7 +155,7 @@ async def _next_message(subscription: PubSub) -> dict[str, Any]:
     return message
 
 
-def _client_for(url: str) -> Valkey:
+def client_for(url: str) -> Valkey:
     """No error quotes the URL, or the library's words about it, since it holds a password."""
     with suppress(ValueError, TypeError, exceptions.ValkeyError):
         parts = urlsplit(url := url.strip())
