@@ -22,6 +22,7 @@ from tokenway_pipeline.dialects.openai.schemas import (
     StreamOptions,
     StructuredOutputs,
 )
+from tokenway_pipeline.dialects.responses.request import ResponsesRequest
 from tokenway_pipeline.dialects.sglang.schemas import GenerateRequest, SamplingParams
 from tokenway_pipeline.dialects.sglang.tokenize import (
     DetokenizeRequest,
@@ -41,6 +42,7 @@ SCHEMAS: dict[str, tuple[type[Body], ...]] = {
     "embeddings": (EmbeddingRequest,),
     "tokenize": (TokenizeChatRequest, TokenizeTextRequest),
     "detokenize": (DetokenizeRequest,),
+    "responses": (ResponsesRequest,),
     "messages": (anthropic.MessagesRequest,),
     "count_tokens": (anthropic.CountTokensRequest,),
 }
@@ -76,6 +78,7 @@ CLASSES = {
         "embeddings": (_SGLANG, "EmbeddingRequest"),
         "tokenize": (_SGLANG, "TokenizeRequest"),
         "detokenize": (_SGLANG, "DetokenizeRequest"),
+        "responses": (_SGLANG, "ResponsesRequest"),
         "messages": ("srt/entrypoints/anthropic/protocol.py", "AnthropicMessagesRequest"),
     },
     "vllm": {
@@ -90,6 +93,7 @@ CLASSES = {
         ),
         "tokenize": (_VLLM_TOKENS, "TokenizeCompletionRequest", "TokenizeChatRequest"),
         "detokenize": (_VLLM_TOKENS, "DetokenizeRequest"),
+        "responses": ("entrypoints/openai/responses/protocol.py", "ResponsesRequest"),
         "messages": ("entrypoints/anthropic/protocol.py", "AnthropicMessagesRequest"),
     },
     "openai": {
@@ -100,6 +104,7 @@ CLASSES = {
             "ChatCompletionStreamOptionsParam",
         ),
         "embeddings": ("types/embedding_create_params.py", "EmbeddingCreateParams"),
+        "responses": ("types/responses/response_create_params.py", "ResponseCreateParamsStreaming"),
     },
     # Its beta types have all the fields of the others.
     "anthropic": {

@@ -9,6 +9,8 @@ from tokenway_pipeline.dialects.openai.chat import ChatDialect
 from tokenway_pipeline.dialects.openai.completions import CompletionsDialect
 from tokenway_pipeline.dialects.openai.embeddings import EmbeddingsDialect
 from tokenway_pipeline.dialects.passthrough import PASSTHROUGH
+from tokenway_pipeline.dialects.responses import ResponsesDialect
+from tokenway_pipeline.dialects.responses.storing import ResponseStore
 from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
 from tokenway_pipeline.dialects.sglang.tokenize import DetokenizeDialect, TokenizeDialect
 
@@ -25,6 +27,7 @@ DIALECTS: Mapping[str, Dialect[Any]] = {
         TokenizeDialect("/tokenize"),
         DetokenizeDialect("/v1/detokenize"),
         DetokenizeDialect("/detokenize"),
+        ResponsesDialect(ResponseStore(None, 0)),  # The router serves one with its own store.
         *PASSTHROUGH,
     )
 }

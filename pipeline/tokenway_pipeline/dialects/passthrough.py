@@ -41,5 +41,4 @@ PASSTHROUGH = (
     Passthrough("/v1/classify", "Classify"),
     Passthrough("/v1/rerank", "Rerank"),
     Passthrough("/v1/score", "Score"),
-    Passthrough("/v1/responses", "OpenAI's responses", streams=True),
 )

@@ -3,6 +3,7 @@
 from tokenway.api.exchanges import InferenceRoute, OpenExchanges
 from tokenway.api.http.controls import ControlRoutes
 from tokenway.api.http.status import StatusRoutes
+from tokenway.api.http.stored_responses import StoredResponseRoutes
 from tokenway.api.http.workers import WorkerRoutes
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
@@ -11,6 +12,9 @@ from tokenway.observability.metrics import Metrics
 from tokenway.observability.status_page import StatusPage
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway_pipeline.dialects import DIALECTS
+from tokenway_pipeline.dialects.responses import ResponsesDialect
+from tokenway_pipeline.dialects.responses.storing import ResponseStore
+from tokenway_pipeline.ports.store import Store
 from tokenway_pipeline.run import Pipeline
 
 
@@ -24,8 +28,14 @@ class Handlers:
         metrics: Metrics,
         exchanges: OpenExchanges,
         tracing: Tracing | None,
+        store: Store,
     ) -> None:
         self.peers = sync.peers
+        kept = ResponseStore(
+            None if config.disable_response_store else store, config.response_ttl_secs
+        )
+        self.dialects = {**DIALECTS, ResponsesDialect.path: ResponsesDialect(kept)}
+        self.responses = StoredResponseRoutes(kept)
         settings = config.request_settings()
         self.inference = {
             path: InferenceRoute(path, pipeline, metrics, exchanges, tracing, settings)

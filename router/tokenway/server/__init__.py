@@ -36,6 +36,7 @@ from tokenway.server.processes.metrics import report_to_parent
 from tokenway.server.processes.supervisor import open_processes
 from tokenway.server.scraping import serve_metrics
 from tokenway.server.tuning import keep_heap, set_up_process
+from tokenway.store import open_store
 from tokenway_pipeline.dispatch.retrying import Retries
 from tokenway_pipeline.run import Pipeline
 from tokenway_pipeline.selection import Selector
@@ -78,6 +79,8 @@ async def open_router(
     warn_if_exposed(config)
     async with AsyncExitStack() as stack:
         peers = parent.peers if parent else await stack.enter_async_context(open_peers(config))
+        shared_by = peers.bus.router if parent else None
+        store = await stack.enter_async_context(open_store(config, shared_by))
         is_linked = bool(peers.bus.links)
         if is_linked:
             selector = with_publisher(selector, peers.bus)
@@ -97,7 +100,9 @@ async def open_router(
         if parent:
             report_to_parent(metrics, peers)
         metrics_url = None if parent else await serve_metrics(config, metrics.gather, peers, stack)
-        handlers = Handlers(config, pipeline, registry_sync, registry, metrics, exchanges, tracing)
+        handlers = Handlers(
+            config, pipeline, registry_sync, registry, metrics, exchanges, tracing, store
+        )
         app = make_app(config, handlers)
         if is_linked:
             subscriber = PlacementSubscriber(peers.bus, registry, selector)

@@ -194,6 +194,8 @@ async def test_other_routes_are_relayed_verbatim_to_single_http_workers(relay, s
             await cluster.post(path, b'{ "input": 1.50 }', headers={"X-Mine": "1"})
         ).status == 200
         assert (worker.bodies[-1], worker.headers[-1]["X-Mine"]) == (b'{ "input": 1.50 }', "1")
+        if path == "/v1/responses":
+            continue
         refusal = await single.post(path, {"input": "a"})
         field = "model" if path == "/v1/embeddings" else path  # A gRPC worker could have it.
         field = "messages" if path == "/v1/messages" else field

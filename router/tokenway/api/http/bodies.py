@@ -14,6 +14,7 @@ from tokenway_pipeline.base.errors import RelayedError, TokenwayError
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.dialect import Dialect, openai_error
+from tokenway_pipeline.dialects.responses.request import refusal_of_route
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.bodies import as_utf8, parse_object, validate
 from tokenway_pipeline.preparation.schemas import Body
@@ -68,6 +69,10 @@ def as_client_error(error: Exception, request: web.Request) -> TokenwayError:
         case web.HTTPRequestEntityTooLarge():
             limit = f"{request.client_max_size} bytes (--max-payload-size)"
             return TokenwayError(413, f"the request body is larger than {limit}")
+        case web.HTTPNotFound() | web.HTTPMethodNotAllowed() if refusal := refusal_of_route(
+            request.path, request.headers
+        ):
+            return refusal
         case web.HTTPNotFound():
             return TokenwayError(404, f"{request.method} {request.path}: Not Found{_hint(request)}")
         case web.HTTPException():

@@ -54,6 +54,11 @@ OPERATIONS: dict[str, Operation] = {
     "GET /health_generate": Operation("As /readiness, under sglang-router's name"),
     "GET /readiness": Operation("200 once a worker, or a pair, can take a request"),
     "GET /openapi.json": Operation("This description"),
+    "GET /v1/responses/{id}": Operation("A stored response"),
+    "DELETE /v1/responses/{id}": Operation("Erase a stored response"),
+    "GET /v1/responses/{id}/input_items": Operation(
+        "The items that a stored response was given", query=("after", "limit", "order")
+    ),
     "GET /v1/models": Operation("The served models"),
     "GET /v1/models/{name}": Operation("One served model"),
     "GET /get_model_info": _MODEL_INFO,

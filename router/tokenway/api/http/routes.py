@@ -15,7 +15,6 @@ from tokenway.api.http.wire import WriteBatch
 from tokenway.api.warnings import WARNING_HEADER
 from tokenway.config import RouterConfig
 from tokenway.peers import Peers
-from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.dialect import Dialect
 
 Routes = list[tuple[str, str, Handler]]
@@ -43,7 +42,13 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         ("GET", "/health_generate", status.readiness),
     ]
     serving: Routes = [
-        *(("POST", path, _inference(dialect, handlers)) for path, dialect in DIALECTS.items()),
+        *(
+            ("POST", path, _inference(dialect, handlers))
+            for path, dialect in handlers.dialects.items()
+        ),
+        ("GET", "/v1/responses/{id}", handlers.responses.get),
+        ("DELETE", "/v1/responses/{id}", handlers.responses.delete),
+        ("GET", "/v1/responses/{id}/input_items", handlers.responses.input_items),
         ("GET", "/v1/models", status.models),
         ("GET", "/v1/models/{name:.+}", status.model),
         ("GET", "/get_model_info", status.model_info),

@@ -61,7 +61,7 @@ REFUSED = {
         "There are no tenants: put a gateway in front"
     ),
     "history-* oracle-* postgres-* redis-* schema-config storage-* max-background-responses": (
-        "No conversation is stored: clients send the whole history"
+        "Give `--state-dir`, `--state-url` or `--disable-response-store`"
     ),
     "mcp-config-path enable-wasm": "Clients run their own tools and hooks",
     "epd-disaggregation encode encode-* mm-* multimodal-* rdma-* log-mm-timing": (

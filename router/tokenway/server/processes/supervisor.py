@@ -16,6 +16,7 @@ from tokenway.server.processes.admission import new_shared_counts
 from tokenway.server.processes.metrics import MergedMetrics
 from tokenway.server.processes.slot import ProcessSlot
 from tokenway.server.scraping import serve_metrics
+from tokenway.store import remove_temporary_store
 
 # For a process to end once it has been told to abort its requests.
 _EXIT_SECONDS = 10.0
@@ -60,6 +61,7 @@ async def open_processes(config: RouterConfig) -> AsyncIterator[Supervisor]:
             config = replace(config, grpc_port=ports[0])
         counts = stack.enter_context(new_shared_counts(config.processes))
         peers = await stack.enter_async_context(open_peers(config))
+        stack.callback(remove_temporary_store, peers.bus.router)
         slots = [ProcessSlot(config, peers, counts, *share) for share in enumerate(shares)]
         peers.bus.on(Started, lambda sender, started: _report_start(slots, sender, started))
         metrics = MergedMetrics(peers, lambda: {slot.name for slot in slots})

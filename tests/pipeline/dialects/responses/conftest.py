@@ -1,0 +1,3 @@
+from tests.pipeline.dialects.chat.conftest import agent, agent_model
+
+__all__ = ["agent", "agent_model"]
