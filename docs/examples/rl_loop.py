@@ -1,9 +1,9 @@
-"""One RL step against Tokenway, the way Miles and slime drive a router.
+"""One RL step against Tokenway, with a weight update in the middle of its rollouts.
 
 Give it the URLs of SGLang HTTP servers, or of simulators:
 
     tokenway worker --engine sim --protocol http --port 31000 --decode-step-seconds 0.01
-    python docs/examples/rl_loop.py http://127.0.0.1:31000
+    python docs/examples/rl_loop.py http://127.0.0.1:31000 --weights /checkpoints/step-1
 """
 
 import argparse
@@ -30,6 +30,7 @@ def start_router(args):
     router_args = RouterArgs.from_cli_args(args, use_router_prefix=True)
     router_args.host, router_args.port, router_args.prometheus_port = "127.0.0.1", args.port, 0
     router_args.log_level, router_args.strict_outputs = "warn", True
+    router_args.tokenize_in_router = True  # To retract a request, the router must have its ids.
     process = multiprocessing.Process(target=launch_router, args=(router_args,), daemon=True)
     process.start()
     router = f"http://127.0.0.1:{args.port}"
@@ -43,29 +44,27 @@ def start_router(args):
 
 
 def rollout(router, prompt):
-    """Generates until the budget is spent, going on after each abort."""
-    ids, logprobs, experts, versions = [], [], b"", []
-    while len(ids) < RESPONSE_TOKENS:
-        request = {
-            "input_ids": prompt + ids,
-            "sampling_params": {"max_new_tokens": RESPONSE_TOKENS - len(ids), "ignore_eos": True},
-            "return_logprob": True,
-            "return_routed_experts": True,
-            # The rows so far end before the last token, which the model had not read yet.
-            "routed_experts_start_len": len(prompt) + len(ids) - 1 if ids else 0,
-        }
-        meta = call(router + "/generate", request)["meta_info"]
-        if entries := meta["output_token_logprobs"]:
-            logprobs += [logprob for logprob, _, _ in entries]
-            ids += [token_id for _, token_id, _ in entries]
-            experts += base64.b64decode(meta["routed_experts"])
-            versions.append(meta["weight_version"])
-    return {"ids": ids, "logprobs": logprobs, "expert_bytes": len(experts), "versions": versions}
+    """One request, however often the weights change under it."""
+    request = {
+        "input_ids": prompt,
+        "sampling_params": {"max_new_tokens": RESPONSE_TOKENS, "ignore_eos": True},
+        "return_logprob": True,
+        "return_routed_experts": True,
+    }
+    reply = call(router + "/generate", request)
+    meta = reply["meta_info"]
+    return {
+        "ids": reply["output_ids"],
+        "logprobs": [logprob for logprob, _, _ in meta["output_token_logprobs"]],
+        "expert_bytes": len(base64.b64decode(meta["routed_experts"])),
+        "versions": meta["weight_versions"],
+    }
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("workers", nargs="+")
+    parser.add_argument("--weights", required=True, help="a checkpoint that the workers can read")
     parser.add_argument("--port", type=int, default=30000)
     RouterArgs.add_cli_args(parser, use_router_prefix=True, exclude_host_port=True)
     args = parser.parse_args()
@@ -80,11 +79,11 @@ def main():
             time.sleep(0.01)
         time.sleep(0.3)
 
-        # Running requests return their tokens so far. Their continuations wait in the router.
-        call(router + "/pause_generation", {"mode": "abort"})
-        for url in args.workers:  # A real trainer sends the weights here.
-            call(url + "/update_weight_version", {"new_version": "step-1"})
-        call(router + "/continue_generation", {})
+        # The running requests leave the engines, and their clients go on waiting.
+        call(router + "/pause_generation", {"mode": "retract"})
+        update = {"model_path": args.weights, "weight_version": "step-1"}
+        call(router + "/update_weights_from_disk", update)
+        call(router + "/continue_generation", {"weight_version": "step-1"})
 
         print(json.dumps([rollout.result() for rollout in rollouts]))
 

@@ -21,6 +21,7 @@ async def test_the_example_loses_no_token_across_a_weight_update(start, tiny_mod
     sim = {"protocol": "http", "decode_step_seconds": 0.015}
     async with simulator(tiny_model, **sim) as one, simulator(tiny_model, **sim) as two:
         flags = ["--port", str(free_port()), "--router-policy", "round_robin"]
+        flags += ["--weights", str(tiny_model)]
         process = await asyncio.create_subprocess_exec(
             sys.executable, EXAMPLE, one.url, two.url, *flags, stdout=subprocess.PIPE
         )
@@ -32,7 +33,9 @@ async def test_the_example_loses_no_token_across_a_weight_update(start, tiny_mod
     for index, rollout in enumerate(rollouts):
         body = {"input_ids": [10 + index, 20, 30], "sampling_params": {"max_new_tokens": 200}}
         assert rollout["ids"] == (await uninterrupted.whole("/generate", body))["output_ids"]
-        assert rollout["versions"] == ["default", "step-1"]
+        old, new = rollout["versions"]
+        assert (old["version"], old["start"]) == ("default", 0)
+        assert new == {"version": "step-1", "start": old["end"], "end": 200}
         assert (len(rollout["logprobs"]), rollout["expert_bytes"]) == (200, 202 * 4 * 2 * 4)
 
 

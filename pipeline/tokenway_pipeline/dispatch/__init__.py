@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.building import Call
-from tokenway_pipeline.dispatch.attempt import Attempt
+from tokenway_pipeline.dispatch.attempt import Attempt, RetractedError
 from tokenway_pipeline.dispatch.legs import SampleLeg
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.processing.sink import Sink
@@ -16,8 +16,8 @@ from tokenway_pipeline.traffic import Ticket
 async def dispatch(
     call: Call, into: Sink, ticket: Ticket, limits: TimeLimits, waited: float
 ) -> None:
-    """Returns when the job's output is complete. However it ends, no leg is left running."""
-    attempt, job = Attempt(call, into, limits, waited), call.placement.job
+    """Returns when the job's output is complete. However it ends, every leg is told to stop."""
+    attempt, job = Attempt(call, into, ticket, limits, waited), call.placement.job
     start_leg = job.start_leg if isinstance(job, Relay) else SampleLeg
     ticket.listeners.append(attempt.abort)
     try:
@@ -32,6 +32,8 @@ async def dispatch(
         attempt.close()
         into.end(call, attempt.heard)
     call.placement.generated(into.new_ids())
+    if attempt.retracted and not into.has_ended():
+        raise RetractedError
     into.finish(aborted=attempt.aborted)
 
 

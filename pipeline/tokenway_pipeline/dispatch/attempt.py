@@ -13,11 +13,17 @@ SETTLED     `outcome` is set, and every leg that was open is cancelled.
 
 An attempt never goes back, and an event that `_TRANSITIONS` does not list for a state changes
 nothing. A leg's failure fails the attempt, unless the sink already has everything or the attempt
-was aborted. An abort is no state of its own: it leads to ENDING, and marks the reply.
+was aborted. An abort is no state of its own: it leads to ENDING, and marks the reply. A
+retraction is an abort after which the retry loop may go on.
+
+Only a leg's end confirms an abort. A leg that is still open when an aborted attempt settles is not
+cancelled: it repeats its abort, and keeps the attempt among the traffic's running ones, so that a
+trainer is not told that the worker is idle.
 """
 
 import asyncio
 import math
+from collections.abc import Sequence
 from enum import IntEnum, auto
 from time import perf_counter
 from typing import Protocol
@@ -28,10 +34,16 @@ from tokenway_pipeline.building import Call
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ports.engine import EngineCall
 from tokenway_pipeline.processing.sink import Sink
+from tokenway_pipeline.traffic import Ticket
 
 # How long the workers get for their last messages, once the output is complete or aborted.
 _SECONDS_FOR_OWED_OUTPUTS = 10.0
 _SECONDS_FOR_FAREWELLS = 1.0
+_SECONDS_TO_REPEAT_ABORTS = 600.0
+
+
+class RetractedError(Exception):
+    """The attempt was taken off its workers before the output had ended."""
 
 
 class State(IntEnum):
@@ -74,30 +86,56 @@ class Attempt:
         "_began",
         "_call",
         "_limits",
+        "_running",
         "_timer",
+        "_unconfirmed",
         "aborted",
         "heard",
         "next_leg",
         "open",
         "outcome",
+        "retracted",
         "sink",
         "state",
     )
 
-    def __init__(self, call: Call, sink: Sink, limits: TimeLimits, waited: float) -> None:
+    def __init__(
+        self, call: Call, sink: Sink, ticket: Ticket, limits: TimeLimits, waited: float
+    ) -> None:
         """`waited` is how much of the time for a first token is already spent."""
         self.sink = sink
         self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.open: list[OpenLeg] = []
         self.next_leg = call.legs[1] if call.in_sequence else None  # until prefill has finished
-        self.aborted = False
+        self.aborted = self.retracted = False
         self.state = State.WAITING
         self.heard = self._began = perf_counter() - waited
         self._call = call
         self._limits = limits
         self._timer: asyncio.TimerHandle | None = None
+        self._unconfirmed: Sequence[OpenLeg] = ()
+        self._running = ticket.traffic.running
+        self._running[self], ticket.has_run = ticket, True
         patience = min(limits.first_token - waited, limits.between_tokens)
         self._check_clock_in(min(patience, self._request_time()))
+
+    @property
+    def job_id(self) -> str:
+        return self._call.placement.job.id
+
+    @property
+    def worker_urls(self) -> list[str]:
+        legs = self.open or self._unconfirmed
+        return [leg.worker.url for leg in legs] or [leg.worker.url for leg in self._call.legs]
+
+    @property
+    def unread_since(self) -> float | None:
+        return self.sink.held_since if self.sink.held_back and not self.aborted else None
+
+    def retract(self) -> None:
+        if self.state < State.ENDING:
+            self.retracted = True
+            self.abort()
 
     def abort(self, part_id: str | None = None) -> None:
         """End early, and keep what the workers have made so far."""
@@ -162,7 +200,28 @@ class Attempt:
     def crashed(self, error: Exception) -> None:
         self._settle(error)
 
+    def ended_late(self, leg: OpenLeg) -> None:
+        """A leg has ended that is no longer open."""
+        if leg in self._unconfirmed:
+            self._unconfirmed = [other for other in self._unconfirmed if other is not leg]
+            del leg.call
+            if not self._unconfirmed:
+                self._give_up_on_aborts()
+
     def close(self) -> None:
+        """Its task is done with it."""
+        self._cancel_legs()
+        if self._unconfirmed:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(_SECONDS_TO_REPEAT_ABORTS, self._give_up_on_aborts)
+        else:
+            self._running.pop(self, None)
+
+    def _give_up_on_aborts(self) -> None:
+        self.open, self._unconfirmed = list(self._unconfirmed), ()
+        self.close()
+
+    def _cancel_legs(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -187,11 +246,15 @@ class Attempt:
                 self.outcome.set_result(None)
             else:
                 self.outcome.set_exception(error)
-        self.close()
+        self._cancel_legs()
 
     def _await_last_messages(self) -> None:
         if self.open and self._move(Event.OUTPUT_OVER):
-            owed = any(self.sink.waits_for(leg.role) for leg in self.open)
+            # After an abort, the last message brings the tokens that had not been sent yet.
+            owed = any(
+                self.sink.waits_for(leg.role) or (self.aborted and leg.role is not Role.PREFILL)
+                for leg in self.open
+            )
             seconds = _SECONDS_FOR_OWED_OUTPUTS if owed else _SECONDS_FOR_FAREWELLS
             self._check_clock_in(seconds)
 
@@ -212,6 +275,8 @@ class Attempt:
             # A large whole reply can still be on its way.
             if self.sink.is_opaque and now - self.heard < _SECONDS_FOR_FAREWELLS:
                 return self._check_clock_in(_SECONDS_FOR_FAREWELLS)
+            if self.aborted and self.sink.is_abortable_by_id:
+                self.open, self._unconfirmed = [], self.open
             return self._settle()
         if self._request_time() <= 0:
             message = f"the request took longer than {limits.request:g} s (--request-timeout-secs)"

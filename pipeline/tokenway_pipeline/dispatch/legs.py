@@ -39,6 +39,8 @@ class RunningLeg:
     def on_error(self, error: WorkerError) -> None:
         if self in self._attempt.open:
             self._attempt.failed(self, error)
+        else:
+            self._attempt.ended_late(self)
 
     def blame(self, error: WorkerError, *, is_certain: bool = True) -> None:
         error.worker_urls.append(self.worker.url)
@@ -86,6 +88,8 @@ class SampleLeg(RunningLeg):
     def on_prompt(
         self, cached_tokens: int, logprobs: Logprobs | None, weight_version: str | None
     ) -> None:
+        if self not in self._attempt.open:
+            return
         # A decode worker never ran the prompt, so whatever it says about its logprobs is void.
         self._sink.prompt(cached_tokens, None if self.role is Role.DECODE else logprobs)
         if weight_version and self.role is not Role.PREFILL:
@@ -105,7 +109,7 @@ class SampleLeg(RunningLeg):
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
         attempt, sink = self._attempt, self._sink
         began = attempt.heard = self._health.heard = perf_counter()
-        if self._is_silent:
+        if self._is_silent and attempt.open:
             self._note_output(ids)
             if self._generates:
                 attempt.generating()
@@ -133,6 +137,8 @@ class SampleLeg(RunningLeg):
             if attempt.next_leg and not (aborted or attempt.aborted):
                 attempt.go_on_with(SampleLeg(attempt.next_leg.after(finish), attempt))
             attempt.finished(self, aborted=aborted)
+        else:
+            attempt.ended_late(self)
 
     def _engine_stops_at(self, stop: Finish) -> bool:
         """If the engine is ending the request anyway, it is spared an abort."""

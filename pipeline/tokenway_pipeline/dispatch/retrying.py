@@ -1,4 +1,7 @@
-"""The loop around a job's attempts: after a failure it goes on, starts again, or ends."""
+"""The loop around a job's attempts.
+
+After a failure or a retraction, it goes on from the tokens so far, starts again, or ends.
+"""
 
 import asyncio
 import logging
@@ -12,6 +15,7 @@ from tokenway_pipeline.base.errors import EngineTimeoutError, StallError, Worker
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.base.settings import RetrySettings, TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
+from tokenway_pipeline.dispatch.attempt import RetractedError
 from tokenway_pipeline.dispatch.confirming import is_confirmed, needs_confirming
 from tokenway_pipeline.fleet import LiveFleet, Worker, can_serve
 from tokenway_pipeline.ports.observer import Stopwatch
@@ -20,7 +24,7 @@ from tokenway_pipeline.processing import process
 from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.selection import Selector
-from tokenway_pipeline.selection.filters import fits
+from tokenway_pipeline.selection.filters import awaits_weights, can_hold, fits
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.traffic import AbortedError, Ticket
 
@@ -30,6 +34,7 @@ _BUDGET_SHARE = 0.2
 _BUDGET_FLOOR = 3
 # A job that ran this long before its worker died did not kill it, and starts its count anew.
 _INNOCENT_AFTER_SECONDS = 60.0
+_WEIGHTS_POLL_SECONDS = 0.1
 _TIME_LIMITS = (StallError, EngineTimeoutError)
 
 
@@ -64,9 +69,11 @@ class RetryLoop:
         "_job",
         "_original",
         "_reply",
+        "_retractions",
         "_retries",
         "_ticket",
         "_watch",
+        "_workers",
         "resumed_sink",
         "waited",
     )
@@ -81,6 +88,8 @@ class RetryLoop:
         self._retries = retries
         self._failed: dict[Worker, int] = {}
         self._failed_at = 0.0
+        self._workers: tuple[Worker, ...] = ()  # of the latest attempt
+        self._retractions = 0  # how many the traffic had seen when an attempt last failed
         self._count = 0
         self._charged = self._is_over = False
         self._began = perf_counter()
@@ -105,6 +114,7 @@ class RetryLoop:
         try:
             while not ticket.is_aborted(job_id):
                 if placement := await ticket.unless_aborted(self._place(selector), job_id):
+                    self._workers = placement.workers
                     return placement
         except AbortedError:
             pass
@@ -119,6 +129,9 @@ class RetryLoop:
             yield
         except WorkerError as error:
             self._recover(error, sink)
+        except RetractedError:
+            self._watch.lap_dispatch(sink.seconds)
+            self._set_aside(sink)
         else:
             self._watch.lap_dispatch(sink.seconds)
             self._is_over = True
@@ -130,6 +143,10 @@ class RetryLoop:
         if self._count:
             await self._back_off()
         await traffic.until_resumed()
+        if self._count and self.resumed_sink and self._retractions != traffic.retractions:
+            self._follow_retraction(self.resumed_sink)
+        if self._job.pool.weight_version is not None:
+            await self._until_a_worker_has_the_weights()
         placement = await selector.select(self._job, self._failed, traffic.until_resumed)
         self._reply.placed(placement)
         self._watch.lap_selection(placement)
@@ -148,6 +165,33 @@ class RetryLoop:
             unless_used.pop_all()
         return placement
 
+    async def _until_a_worker_has_the_weights(self) -> None:
+        traffic = self._ticket.traffic
+        while awaits_weights(self._job):
+            traffic.waiting += 1
+            try:
+                await asyncio.sleep(_WEIGHTS_POLL_SECONDS)
+            finally:
+                traffic.waiting -= 1
+            await traffic.until_resumed()
+
+    def _set_aside(self, sink: Sink) -> None:
+        """After a retraction. What cannot be continued exactly ends here, with its tokens."""
+        ticket, rest = self._ticket, sink.remainder_for_new_weights()
+        if rest is None or not all(can_hold(rest, worker) for worker in self._workers):
+            ticket.retraction, self._is_over = "aborted", True
+            sink.finish(aborted=True)
+            return
+        ticket.retraction = ticket.retraction or "retracted"
+        self._job, self.resumed_sink = rest, sink
+        self._count, self.waited = 0, 0.0
+
+    def _follow_retraction(self, sink: Sink) -> None:
+        """The others were retracted while this job was between a failure and its next attempt."""
+        if (rest := sink.remainder_for_new_weights()) is None:
+            raise AbortedError
+        self._job, self._count = rest, 0
+
     async def _back_off(self) -> None:
         settings = self._retries.settings
         pause = settings.initial_backoff * settings.multiplier ** min(self._count - 1, 64)
@@ -161,7 +205,7 @@ class RetryLoop:
         for worker in self._job.pool.workers:
             if worker.url in error.worker_urls:  # With all its ranks.
                 self._failed[worker] = self._failed.get(worker, 0) + 1
-        rest = sink.remainder()
+        rest, self._retractions = sink.remainder(), self._ticket.traffic.retractions
         if rest is not None and perf_counter() - self._began > _INNOCENT_AFTER_SECONDS:
             self._count = 0
         if isinstance(error, EngineTimeoutError):

@@ -105,6 +105,7 @@ class Pool:
     token_only_workers: list[Worker] = field(default_factory=list, init=False)
     prefill_speed: SpeedMeter = field(default_factory=SpeedMeter)
     aliases: frozenset[str] = frozenset()  # the other names that its workers give
+    weight_version: str | None = None  # what a trainer has required of its workers
 
     def set_workers(self, workers: list[Worker]) -> None:
         self.workers = workers
@@ -122,6 +123,11 @@ class Pool:
         return len(self.workers) > 1 and any(
             other is not worker and (other.role is Role.DECODE) == decodes for other in self.workers
         )
+
+    def is_behind(self, worker: Worker) -> bool:
+        """Whether it reports other weights than the required ones."""
+        required = self.weight_version
+        return required is not None and worker.profile.weight_version not in (required, None)
 
     def has_embedder(self) -> bool:
         return any(worker.profile.embeds for worker in self.workers)

@@ -149,7 +149,7 @@ class Rows(Record):
 
 
 class VersionSpan(Record):
-    """The tokens of an output from `start` up to `end`, and the weights that made them."""
+    """The output's tokens from `start` up to `end` were sampled by these weights."""
 
     version: str
     start: int
@@ -166,6 +166,7 @@ class Finish(Record):
     store_ref: Mapping[str, Any] | None = None
     embedding: Sequence[float] | None = None
     handoff: str = ""  # where prefill left its KV cache, in the engine's own terms
+    # The engine's own labels, where it gave them. They outrank what `on_prompt` has said.
     weight_versions: Sequence[VersionSpan] = ()
 
 
@@ -175,7 +176,10 @@ class EngineListener(Protocol):
     def on_prompt(
         self, cached_tokens: int, logprobs: Logprobs | None, weight_version: str | None
     ) -> None:
-        """News about the prompt. It can come more than once, and after tokens."""
+        """News about the prompt. It can come more than once, and after tokens.
+
+        A `weight_version` labels the tokens that follow.
+        """
 
     def on_prompt_length(self, tokens: int) -> None:
         """Only for a request with images: its length once they are expanded. 0 tells nothing."""
@@ -194,7 +198,7 @@ class EngineCall(Protocol):
         """Stop the work and hear nothing more."""
 
     def abort(self) -> None:
-        """Stop the work, and go on listening for the engine's last message."""
+        """Stop the work, and go on listening. It repeats itself until the request ends."""
 
     def pause(self) -> None: ...
 

@@ -1,9 +1,11 @@
-"""Checks a sample's logprobs and tensors against its ids, and joins the legs' tensors."""
+"""Checks a sample's logprobs and tensors against its ids, and joins the tensors' parts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.ports.engine import Extras, Finish, Logprobs, Rows
 from tokenway_pipeline.preparation.prepared import Sample
 
@@ -41,20 +43,20 @@ def _miscount(output: str, entries: int, tokens: int) -> Fault:
 
 
 def settle_rows(
-    sample: Sample, completion_tokens: int, legs: Sequence[Finish]
+    sample: Sample, completion_tokens: int, earlier: Mapping[str, Rows], legs: Mapping[Role, Finish]
 ) -> tuple[dict[str, Rows], Mapping[str, Any] | None, list[Fault]]:
-    """The tensors, the store's reference, and the faults. Prefill's finish comes first."""
+    """The tensors, the store's reference, and the faults. `earlier` is from earlier attempts."""
     extras, prompt_length = sample.extras, len(sample.prompt_ids)
     assert extras is not None
     # The last token was never fed back to the model, so it has no row.
     end = prompt_length + completion_tokens - 1
     tensors: dict[str, Rows] = {}
     faults: list[Fault] = []
-    ref = legs[-1].store_ref if legs else None
+    ref = legs[Role.REGULAR].store_ref if Role.REGULAR in legs else None
     for name, start in _asked(extras).items():
         if extras.via_store and name != "hidden_states":
             count = _stored_row_count(ref, name)
-        elif rows := _join([leg.rows[name] for leg in legs if leg.rows and name in leg.rows], end):
+        elif rows := _join(_parts(name, earlier, legs), end):
             # The engine keeps no hidden states for a prefix that it had cached.
             start = min(rows.start, prompt_length - 1) if start is None else start
             count = rows.shape[0] if rows.start == start or not rows.shape[0] else -1
@@ -66,6 +68,24 @@ def settle_rows(
         elif count != (expected := max(0, end - (start or 0))):
             faults.append((name, f"it does not hold the {expected} rows from position {start} on"))
     return tensors, ref, faults
+
+
+def after_rows(extras: Extras, held: Mapping[str, Rows]) -> Extras:
+    """For a continuation, which need not fetch the expert rows that are held."""
+    if (rows := held.get("routed_experts")) is None or not rows.shape[0]:
+        return extras
+    return replace(extras, routed_experts_start=rows.start + rows.shape[0])
+
+
+def _parts(name: str, earlier: Mapping[str, Rows], legs: Mapping[Role, Finish]) -> list[Rows]:
+    """In the order in which they were made. Without prefill's, decode's cannot be trusted."""
+    parts = [earlier[name]] if name in earlier else []
+    for role in (Role.REGULAR,) if Role.REGULAR in legs else (Role.PREFILL, Role.DECODE):
+        if (rows := role in legs and legs[role].rows) and name in rows:
+            parts.append(rows[name])
+        else:
+            break
+    return parts
 
 
 def _asked(extras: Extras) -> dict[str, int | None]:

@@ -1,7 +1,12 @@
-"""Takes one sample's engine output through the stop decoder and the parser, to its writer."""
+"""Takes one sample's engine output through the stop decoder and the parser, to its writer.
+
+The sink outlives an attempt. After a failure or a retraction it says what is left to do, and takes
+the next attempt's output as more of the same: one decoder, one parser and one writer see it all.
+"""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.base.records import replace
@@ -9,9 +14,22 @@ from tokenway_pipeline.building import Call
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.model.formats import Content
 from tokenway_pipeline.model.formats.parsed_output import Piece
-from tokenway_pipeline.ports.engine import EngineCall, EngineRequest, Finish, Logprobs, Sampling
+from tokenway_pipeline.ports.engine import (
+    EngineCall,
+    EngineRequest,
+    Finish,
+    Logprobs,
+    Rows,
+    Sampling,
+)
 from tokenway_pipeline.preparation.prepared import Sample
-from tokenway_pipeline.processing.checks import check_tokens, settle_rows, stray_id
+from tokenway_pipeline.processing.checks import (
+    Fault,
+    after_rows,
+    check_tokens,
+    settle_rows,
+    stray_id,
+)
 from tokenway_pipeline.processing.parsing import SampleParser
 from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.sink import Sink
@@ -27,6 +45,8 @@ class SampleSink(Sink):
         "_owes_prompt",
         "_parser",
         "_resumed_at",
+        "_retracted_at",
+        "_rows",
         "_sample",
         "_sampling",
         "_streams",
@@ -49,7 +69,8 @@ class SampleSink(Sink):
         self._texts: list[str] = []  # of a whole reply, which is parsed in one go
         self._checks = sample.logprobs is not None or sample.extras is not None
         self._ids = self._writer.arrived_ids
-        self._resumed_at = 0
+        self._resumed_at = self._retracted_at = 0  # in tokens
+        self._rows: Mapping[str, Rows] = {}  # from earlier attempts
         self._finishes: dict[Role, Finish] = {}
         # Events wait while the prompt's logprobs are to come, so that the stream opens with them.
         self._owes_prompt = sample.logprobs is not None and sample.logprobs.prompt_start is not None
@@ -60,13 +81,13 @@ class SampleSink(Sink):
         super().begin(call, source)
         self._finishes = {}
         self._resumed_at = len(self._ids)
+        leg = call.legs[-1]
+        self._writer.label(self._resumed_at, leg.worker.profile.weight_version)
         if self._ids:
-            self._writer.resumed += 1
+            self._writer.resumed += self._resumed_at != self._retracted_at
         else:
-            leg = call.legs[-1]
             assert isinstance(leg.request, EngineRequest)
             self._sampling = self._writer.sampling = leg.request.sampling
-            self._writer.weight_version = leg.worker.profile.weight_version
 
     def prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:
         if not self._resumed_at:
@@ -85,9 +106,11 @@ class SampleSink(Sink):
 
     def made_by(self, weight_version: str) -> None:
         """The worker's own word outranks what it said when the router last asked."""
-        if self._resumed_at == len(self._ids) > 0 and weight_version != self._writer.weight_version:
+        if weight_version == self._writer.weight_version:
+            return
+        if self._resumed_at == len(self._ids) != self._retracted_at:
             raise WorkerError(502, f"the worker that took over has weights {weight_version!r}")
-        self._writer.weight_version = weight_version
+        self._writer.label(len(self._ids), weight_version)
 
     def tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
         vocab_size = self._vocab_size
@@ -127,43 +150,92 @@ class SampleSink(Sink):
 
     def leg_finished(self, role: Role, finish: Finish) -> None:
         self._finishes[role] = finish
+        if role is not Role.PREFILL:
+            for span in finish.weight_versions:
+                self._writer.label(self._resumed_at + span.start, span.version)
 
     def waits_for(self, role: Role) -> bool:
-        extras = self._sample.extras
-        wants_rows = extras is not None and extras.has_rows
         return role not in self._finishes and (
-            wants_rows or (self._owes_prompt and role is not Role.DECODE)
+            self._wants_rows() or (self._owes_prompt and role is not Role.DECODE)
         )
 
     def has_everything(self) -> bool:
-        extras = self._sample.extras
-        if self._owes_prompt or (extras is not None and extras.has_rows):
+        if self._owes_prompt or self._wants_rows():
             return False
-        spent = self._decoder.count == self._sample.sampling.max_new_tokens
-        return self.stop is not None or self._reported() is not None or (spent and bool(self._ids))
+        return self.has_ended() or self._reported() is not None
+
+    def has_ended(self) -> bool:
+        return self._own_end() is not None
 
     def remainder(self) -> Sample | None:
-        sample, sampling, done = self._sample, self._sampling, len(self._ids)
-        if not done or self.stop or self._owes_prompt or not _can_be_continued(sample, sampling):
+        if not self._ids:
             return None
-        most = sampling.max_new_tokens
+        has_rows, extras = self._keep_rows(), self._sample.extras
+        # An engine has no hidden states for a prefix that it has cached.
+        if not has_rows and extras is not None and extras.hidden_states:
+            return None
+        if self._retracted_at == len(self._ids):
+            return self._rest(None)
+        return self._rest(self._writer.weight_version)
+
+    def remainder_for_new_weights(self) -> Sample | None:
+        if not self._ids:
+            self._finishes = {}
+            return replace(self._sample, relay=None)
+        # Other weights would choose other experts for the tokens so far.
+        if not self._keep_rows():
+            return None
+        self._retracted_at = len(self._ids)
+        return self._rest(None)
+
+    def _rest(self, weight_version: str | None) -> Sample | None:
+        sample, sampling, done = self._sample, self._sampling, self._writer.completion_tokens
+        if self._owes_prompt or (sample.extras is not None and sample.extras.via_store):
+            return None
+        most: int | None
+        if self.stop is not None and self._wants_rows():
+            # Only rows are owed. The engine reads all tokens but the last, and its own is dropped.
+            done, most, fewest = done - 1, 1, 0
+        elif self.stop is None and _depends_only_on_tokens(sampling):
+            most = sampling.max_new_tokens and sampling.max_new_tokens - done
+            fewest = max(0, sampling.min_new_tokens - done)
+        else:
+            return None
         return replace(
             sample,
-            prompt_ids=array("I", sample.prompt_ids) + self._ids,
-            sampling=replace(
-                sampling,
-                max_new_tokens=None if most is None else most - done,
-                min_new_tokens=max(0, sampling.min_new_tokens - done),
-                kind=None,  # One output is sampled in one way, whichever worker ends it.
-            ),
+            prompt_ids=array("I", sample.prompt_ids) + self._ids[:done],
+            # One output is sampled in one way, whichever worker ends it.
+            sampling=replace(sampling, max_new_tokens=most, min_new_tokens=fewest, kind=None),
             logprobs=sample.logprobs and replace(sample.logprobs, prompt_start=None),
+            extras=sample.extras and after_rows(sample.extras, self._rows),
             relay=None,
-            weight_version=self._writer.weight_version,
+            weight_version=weight_version,
         )
+
+    def _keep_rows(self) -> bool:
+        """Closes an attempt that was cut short. Whether the tokens so far all have their rows."""
+        self.stop, faults = self._own_end(), None
+        if self._wants_rows():
+            self._rows, _, faults = self._settle_rows()
+        self._finishes = {}
+        return not faults
+
+    def _settle_rows(self) -> tuple[dict[str, Rows], Mapping[str, Any] | None, list[Fault]]:
+        return settle_rows(self._sample, self._writer.completion_tokens, self._rows, self._finishes)
+
+    def _wants_rows(self) -> bool:
+        return self._sample.extras is not None and self._sample.extras.has_rows
+
+    def _own_end(self) -> Finish | None:
+        """How the output has ended, unless by an abort."""
+        if (finish := self.stop or self._reported()) and finish.reason != "abort":
+            return finish
+        is_spent = self._decoder.count == self._sample.sampling.max_new_tokens
+        return Finish("length") if is_spent and self._ids else None
 
     def finish(self, *, aborted: bool) -> None:
         sample, writer, reported = self._sample, self._writer, self._reported()
-        finish = self.stop or reported or Finish("abort" if aborted else "length")
+        finish = self._own_end() or reported or Finish("abort" if aborted else "length")
         if self._owes_prompt and finish.reason != "abort":
             raise WorkerError(502, "the worker did not return the prompt's logprobs")
         sent = len(self._ids) - self._resumed_at
@@ -171,11 +243,11 @@ class SampleSink(Sink):
             counts = f"the worker counted {reported.completion_tokens} and sent {sent}"
             self.reply.mismatch(sample.id, "output_ids", counts)
         if sample.extras is not None and (writer.completion_tokens or finish.reason != "abort"):
-            legs = [self._finishes[role] for role in Role if role in self._finishes]
-            tensors, store_ref, faults = settle_rows(sample, writer.completion_tokens, legs)
+            tensors, store_ref, faults = self._settle_rows()
             writer.add_tensors(tensors, store_ref)
             for fault in faults:
                 self.reply.mismatch(sample.id, *fault)
+        writer.drop_unused_labels()
         rest = "".join([*self._texts, self._decoder.flush()])
         writer.add(self._pieces_of(rest, finish), [], None)
         writer.close(finish)
@@ -207,9 +279,9 @@ class SampleSink(Sink):
         return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)
 
 
-def _can_be_continued(sample: Sample, sampling: Sampling) -> bool:
-    """Whether the next token depends on nothing but the tokens so far, and nothing else is lost."""
+def _depends_only_on_tokens(sampling: Sampling) -> bool:
+    """Whether the next token is drawn alike when the output so far is part of the prompt."""
     counts_output = (
         sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
     )
-    return not (counts_output or sampling.constraint or sampling.seed is not None or sample.extras)
+    return not (counts_output or sampling.constraint or sampling.seed is not None)

@@ -5,6 +5,7 @@ It counts the tokens for the observer, and pauses the worker while the client is
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from time import perf_counter
 
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.fleet import Role
@@ -22,6 +23,8 @@ class Sink(ABC):
         "_write",
         "has_shown",
         "held_back",
+        "held_since",
+        "is_abortable_by_id",
         "is_opaque",
         "reply",
         "seconds",
@@ -32,6 +35,8 @@ class Sink(ABC):
         self.seconds = 0.0  # spent here, in this attempt
         self.has_shown = False  # whether the client has seen any of this job's output
         self.held_back = False  # whether a slow client is why the worker is silent
+        self.held_since = 0.0
+        self.is_abortable_by_id = True  # else only a closed connection stops the worker
         self.is_opaque = False  # whether the worker is silent until it is done
         self._write = reply.client.stream
         self._may_hold_back = True
@@ -41,7 +46,7 @@ class Sink(ABC):
 
     def begin(self, call: Call, source: EngineCall) -> None:
         """A new attempt. `source` is the last of the legs that have started."""
-        self._source, self.held_back = source, False
+        self._source, self.held_back, self._may_hold_back = source, False, True
         self.seconds = 0.0
         self.reply.observer.generating.add(self)
 
@@ -90,6 +95,14 @@ class Sink(ABC):
     @abstractmethod
     def finish(self, *, aborted: bool) -> None: ...
 
+    def has_ended(self) -> bool:
+        """Whether the output is known to have come to its own end, whatever an abort did."""
+        return False
+
+    def remainder_for_new_weights(self) -> Job | None:
+        """As `remainder`, where the weights that made the output so far will be gone."""
+        return None
+
     def new_ids(self) -> Sequence[int]:
         """What this attempt has generated, where the router sees ids."""
         return ()
@@ -105,7 +118,7 @@ class Sink(ABC):
     def _hold_back(self) -> None:
         """The client is not keeping up."""
         if not self.held_back and self._may_hold_back and self._source:
-            self.held_back = True
+            self.held_back, self.held_since = True, perf_counter()
             self._source.pause()
             self.reply.client.when_drained(self._release)
 

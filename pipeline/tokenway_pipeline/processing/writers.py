@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.model.formats import Content, Piece
-from tokenway_pipeline.ports.engine import Finish, Logprobs, Rows
+from tokenway_pipeline.ports.engine import Finish, Logprobs, Rows, VersionSpan
 from tokenway_pipeline.preparation.prepared import Sample
 from tokenway_pipeline.processing.parsing import SampleParser
 
@@ -23,7 +23,8 @@ class SampleWriter(ABC):
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.arrived_ids = array("I")  # from every attempt; those past that count were dropped
-        self.weight_version: str | None = None
+        self.weight_version: str | None = None  # of the latest tokens
+        self._labels: list[tuple[int, str | None]] = []  # where each version's tokens start
         self.prompt_logprobs: Logprobs | None = None
         self.resumed = 0
         self.parser: SampleParser | None = None
@@ -47,6 +48,32 @@ class SampleWriter(ABC):
 
     def close(self, finish: Finish) -> None:
         self.finish = finish
+
+    def label(self, start: int, version: str | None) -> None:
+        """These weights made the output from `start` on, whatever was said of it before."""
+        labels = self._labels
+        while labels and labels[-1][0] >= start:
+            labels.pop()
+        if not labels or labels[-1][1] != version:
+            labels.append((start, version))
+        self.weight_version = version
+
+    def drop_unused_labels(self) -> None:
+        """At the end, since the latest weights may have made none of the tokens that were kept."""
+        labels = self._labels
+        while len(labels) > 1 and labels[-1][0] >= self.completion_tokens:
+            labels.pop()
+            self.weight_version = labels[-1][1]
+
+    def weight_versions(self) -> list[VersionSpan]:
+        """Of a finished sample. As in SGLang, one without tokens has one empty span."""
+        labels = self._labels
+        ends = [*(start for start, _ in labels[1:]), self.completion_tokens]
+        return [
+            VersionSpan(version, start, end)
+            for (start, version), end in zip(labels, ends, strict=False)
+            if version is not None
+        ]
 
     @abstractmethod
     def events(self) -> bytes:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # A quote inside a JSON string is escaped, so generated text can match none of these.
 _ABORT = re.compile(rb'"(?:type|finish_reason)"\s*:\s*"abort"')
 _COUNT = re.compile(rb'_tokens"\s*:\s*(\d+)')
+_COMPLETION_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d+)')
 _USAGE_BYTES = 1024
 _COUNTED = (b'"prompt_tokens"', b'"cached_tokens"', b'"completion_tokens"')
 
@@ -24,13 +25,14 @@ _COUNTED = (b'"prompt_tokens"', b'"cached_tokens"', b'"completion_tokens"')
 class OutputSearch:
     """Looks for each output that was asked for, without parsing."""
 
-    __slots__ = ("_aborted", "_due")
+    __slots__ = ("_aborted", "_counts", "_due", "_each")
 
     def __init__(self, relay: "RelayJob", *, stream: bool) -> None:
-        each = relay.count if relay.rules.counts_each_sample and not stream else 1
+        each = self._each = relay.count if relay.rules.counts_each_sample and not stream else 1
         # The others can be asked for by some prompts of a batch alone.
         self._due = {key: each if key in TENSOR_KEYS else 1 for key in relay.outputs}
         self._aborted = False
+        self._counts: list[int] = []  # of the tokens of each sample, from the first abort on
 
     def scan(self, piece: bytes) -> None:
         if self._due:
@@ -40,10 +42,16 @@ class OutputSearch:
                 if self._due[key] <= 0:
                     del self._due[key]
             self._aborted = self._aborted or (b'"abort"' in piece and bool(_ABORT.search(piece)))
+            if self._aborted:
+                self._counts += map(int, _COMPLETION_COUNT.findall(piece))
 
     def faults(self) -> list[Fault]:
-        """A request that was aborted in the queue has nothing to show."""
-        missing = [] if self._aborted else sorted(self._due)
+        """A sample that was aborted before its first token has nothing to show."""
+        missing = sorted(self._due)
+        if self._aborted:
+            empty = self._counts.count(0) if self._each > 1 else 0
+            rows = missing if any(self._counts) else ()
+            missing = [key for key in rows if key in TENSOR_KEYS and self._due[key] > empty]
         return [(key, MISSING) for key in missing]
 
 

@@ -33,6 +33,7 @@ class RelaySink(Sink):
         super().__init__(reply)
         reply.leave_to_the_worker()
         self.is_opaque = not reply.is_stream
+        self.is_abortable_by_id = relay.count <= relay.prompts
         self._relay = relay
         self._stream: StreamedBody | None = None  # the body, if it is one
         self._prefill: list[bytes] = []
@@ -151,6 +152,8 @@ class RelayLeg(RunningLeg):
         self._sink.head(self.role, status, headers, is_stream)
 
     def on_data(self, data: bytes) -> None:
+        if not self._attempt.open:
+            return
         began = perf_counter()
         try:
             self._sink.data(self.role, data)
@@ -164,6 +167,9 @@ class RelayLeg(RunningLeg):
         self._sink.seconds += self._note_output() - began
 
     def on_end(self) -> None:
+        if not self._attempt.open:
+            self._attempt.ended_late(self)
+            return
         try:
             aborted = self._sink.leg_finished(self.role)
         except WorkerError as error:

@@ -14,6 +14,24 @@ def fits(job: Job, worker: Worker) -> bool:
 
 def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
     """A pass for each condition that applies, since a call for each worker would cost more."""
+    if job.pool.weight_version is not None:
+        workers = [worker for worker in workers if not job.pool.is_behind(worker)]
+    return _able(job, workers)
+
+
+def awaits_weights(job: Job) -> bool:
+    """Whether only workers that lack the required weights could serve it."""
+    able = _able(job, job.pool.workers)
+    return can_serve(able) and not can_serve(w for w in able if not job.pool.is_behind(w))
+
+
+def can_hold(job: Job, worker: Worker) -> bool:
+    """Whether the prompt is short enough."""
+    most = worker.profile.max_prompt_length
+    return isinstance(job, Relay) or most is None or len(job.prompt_ids) <= most
+
+
+def _able(job: Job, workers: list[Worker]) -> list[Worker]:
     if isinstance(job, Relay):
         return _equipped(job, job.takers(workers))
     length, embeds = len(job.prompt_ids), job.embeds
@@ -27,7 +45,7 @@ def fitting(job: Job, workers: list[Worker]) -> list[Worker]:
         kept = [worker for worker in kept if worker.profile.weight_version == job.weight_version]
     kept = _equipped(job, kept)
     if job.relay:
-        kept += fitting(job.relay, list(filter(job.is_relayed_to, workers)))
+        kept += _able(job.relay, list(filter(job.is_relayed_to, workers)))
     return kept
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Self, TypeVar
+from typing import Literal, Protocol, Self, TypeVar
 
 from tokenway_pipeline.fleet import Fleet
 from tokenway_pipeline.ports.observer import Observer
@@ -17,17 +17,38 @@ class AbortedError(Exception):
     """The request was aborted while it waited in the router."""
 
 
+class Running(Protocol):
+    """An attempt at a job, for as long as a worker may be running it."""
+
+    aborted: bool
+
+    @property
+    def job_id(self) -> str: ...
+
+    @property
+    def worker_urls(self) -> list[str]: ...
+
+    @property
+    def unread_since(self) -> float | None:
+        """Since when it is held back, because its client does not read."""
+
+    def retract(self) -> None:
+        """Stop the work, so that it can go on later from its tokens."""
+
+
 class Ticket:
     """One request's place among those in flight, until the end of a `with`."""
 
     __slots__ = (
         "_aborted",
-        "_done",
+        "_aborted_prefixes",
         "_ids",
         "_request_id",
+        "has_run",
         "is_admitted",
         "listeners",
         "observer",
+        "retraction",
         "traffic",
     )
 
@@ -35,10 +56,12 @@ class Ticket:
         self.traffic = traffic
         self.observer = observer
         self.is_admitted = False
+        self.has_run = False  # whether a worker has had any of it
+        self.retraction: Literal["retracted", "aborted"] | None = None  # what the last one did
         self._request_id: str | None = None
         self._ids: tuple[str, ...] = ()
         self._aborted: set[str | None] = set()
-        self._done: asyncio.Event | None = None
+        self._aborted_prefixes: tuple[str, ...] = ()  # before it had its ids
         self.listeners: list[AbortListener] = []
         traffic.tickets.add(self)
         traffic.unnamed.add(self)
@@ -56,8 +79,6 @@ class Ticket:
             traffic.by_id[name].remove(self)
             if not traffic.by_id[name]:
                 del traffic.by_id[name]
-        if self._done is not None:
-            self._done.set()
 
     def name(self, request_id: str, part_ids: Iterable[str]) -> None:
         """Give the ids by which the request, or one prompt of its batch, can be aborted."""
@@ -66,6 +87,8 @@ class Ticket:
         self.traffic.unnamed.discard(self)
         for name in self._ids:
             self.traffic.by_id.setdefault(name, []).append(self)
+        if prefixes := self._aborted_prefixes:
+            self._aborted.update(name for name in self._ids if name.startswith(prefixes))
         if request_id in self._aborted:
             self._aborted.add(None)
 
@@ -74,6 +97,15 @@ class Ticket:
         self._aborted.add(name)
         for listener in self.listeners.copy():
             listener(name)
+
+    def abort_prefix(self, prefix: str) -> bool:
+        """Whether it has an id that begins so."""
+        if not self._ids:
+            self._aborted_prefixes += (prefix,)
+        names = [name for name in self._ids if name.startswith(prefix)]
+        for name in [None] if self._request_id in names else names:
+            self.abort(name)
+        return bool(names)
 
     def is_aborted(self, part_id: str | None = None) -> bool:
         return None in self._aborted or part_id in self._aborted
@@ -98,11 +130,6 @@ class Ticket:
         finally:
             self.listeners.remove(interrupt)
 
-    async def ended(self) -> None:
-        if self in self.traffic.tickets:
-            self._done = self._done or asyncio.Event()
-            await self._done.wait()
-
 
 class Traffic:
     def __init__(self, admission: Admission, fleet: Fleet) -> None:
@@ -111,7 +138,10 @@ class Traffic:
         self.tickets: set[Ticket] = set()
         self.unnamed: set[Ticket] = set()  # whose bodies have not been read yet
         self.by_id: dict[str, list[Ticket]] = {}
-        self.waiting = 0  # for the end of a pause
+        # An aborted attempt stays here until its workers confirm, even when its request has ended.
+        self.running: dict[Running, Ticket] = {}
+        self.retractions = 0
+        self.waiting = 0  # for the end of a pause, or for a worker to get the new weights
         self._flowing = asyncio.Event()
         self._flowing.set()
 
@@ -150,15 +180,25 @@ class Traffic:
             finally:
                 self.waiting -= 1
 
-    def abort(self, request_id: str) -> int:
-        """By the whole id, never by a prefix. Gives the number of requests that had it."""
-        found = self.by_id.get(request_id, [])
+    def abort(self, request_id: str) -> list[Ticket]:
+        """By the whole id. Gives the requests that had it."""
+        found = list(self.by_id.get(request_id, ()))
         for ticket in [*found, *self.unnamed]:
             ticket.abort(request_id)
-        return len(found)
+        return found
 
-    def abort_all(self) -> list[Ticket]:
-        tickets = list(self.tickets)
-        for ticket in tickets:
+    def abort_prefix(self, prefix: str) -> list[Ticket]:
+        return [ticket for ticket in list(self.tickets) if ticket.abort_prefix(prefix)]
+
+    def abort_all(self) -> None:
+        for ticket in list(self.tickets):
             ticket.abort(None)
-        return tickets
+
+    @property
+    def has_only_aborted(self) -> bool:
+        return all(attempt.aborted for attempt in self.running)
+
+    def busy_workers(self, *, only_aborted: bool = False) -> set[str]:
+        """Their URLs."""
+        attempts = [attempt for attempt in self.running if attempt.aborted or not only_aborted]
+        return {url for attempt in attempts for url in attempt.worker_urls}

@@ -29,6 +29,7 @@ class Description:
     profile: Profile
     # The defaults of a chat that it does not report, and takes from generation_config.json.
     chat_defaults_in_files: Collection[str] = ()
+    http_port: int | None = None  # of a gRPC worker whose engine serves SGLang's HTTP API too
 
 
 @runtime_checkable

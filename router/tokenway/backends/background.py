@@ -12,10 +12,11 @@ class BackgroundCalls:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def start(self, call: Coroutine[Any, Any, Any]) -> None:
+    def start(self, call: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(call)
         self._tasks.add(task)
         task.add_done_callback(self._forget)
+        return task
 
     async def finish(self) -> None:
         if self._tasks:

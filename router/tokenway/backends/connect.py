@@ -33,6 +33,7 @@ class Connection:
 
     def __init__(self, address: Address, api_key: str | None, config: RouterConfig) -> None:
         self._channel = _open_channel(address, api_key or config.worker_api_key, config)
+        self.endpoint = self._channel.endpoint
         self._protocols = HTTP_PROTOCOLS if address.is_http else GRPC_PROTOCOLS
         self.protocol: str | None = None  # until the worker has answered
         self.adapter = self._adapter_for(next(iter(self._protocols)))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,26 +13,36 @@ from tokenway.fleet.member import Member
 from tokenway_pipeline.base.errors import WorkerError
 
 T = TypeVar("T")
-Failures = list[dict[str, str]]
+# Each names a `worker` or a `process`, and gives its `error`.
+Failures = list[dict[str, Any]]
 
 logger = logging.getLogger(__name__)
 
 
 async def ask_all(
-    members: Iterable[Member], ask: Callable[[Member], Awaitable[T]], *, only_alive: bool = False
+    members: Iterable[Member],
+    ask: Callable[[Member], Awaitable[T]],
+    seconds: float = 10.0,
+    *,
+    only_alive: bool = False,
 ) -> tuple[dict[Member, T], Failures]:
     answers: dict[Member, T] = {}
-    failures = []
+    errors: dict[Member, str] = {}
 
     async def ask_one(member: Member) -> None:
+        if only_alive and not member.worker.health.answers_probes:
+            errors[member] = f"it is not routable: {member.problem}"
+            return
         try:
-            answers[member] = await ask(member)
+            async with asyncio.timeout(seconds):
+                answers[member] = await ask(member)
         except WorkerError as error:
-            failures.append({"worker": member.worker.url, "error": error.message})
+            errors[member] = error.message
+        except TimeoutError:
+            errors[member] = f"it did not answer within {seconds:g} s"
 
-    asked = [m for m in members if m.worker.health.answers_probes or not only_alive]
-    await asyncio.gather(*map(ask_one, asked))
-    return answers, failures
+    await asyncio.gather(*map(ask_one, members))
+    return answers, [{"worker": m.worker.url, "error": error} for m, error in errors.items()]
 
 
 def join_metrics(pages: Mapping[str, str]) -> bytes:

@@ -9,7 +9,7 @@ from tokenway.backends.address import Address
 from tokenway.backends.connect import Connection
 from tokenway.fleet.model_files import ModelFiles
 from tokenway.fleet.models import settle_sampling_defaults
-from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.fleet import Pool, Role, Worker
 from tokenway_pipeline.fleet.cache import DEFAULT_CAPACITY
 from tokenway_pipeline.fleet.features import SINGLE_WORKER_FEATURES
 
@@ -30,6 +30,7 @@ class Member:
     confirming: asyncio.Task[None] | None = None  # a description that requests wait for
     unreachable: bool = False  # whether its last probe found nobody that it could ever use
     problem: str | None = "not reached yet"  # why the probes do not let it in
+    awaited_version: str | None = None  # the required one, while it reports another
 
     @property
     def adapter(self) -> Adapter:
@@ -39,6 +40,16 @@ class Member:
     def id(self) -> str:
         """Made from its address, so that every process and replica gives it the same one."""
         return str(uuid.uuid5(uuid.NAMESPACE_URL, str(self.address)))
+
+    @property
+    def http_address(self) -> Address | None:
+        """Where SGLang's own HTTP API serves its engine, if anywhere."""
+        address, description = self.address, self.description
+        if address.is_http:
+            return None if self.connection.protocol == "openai-http" else address
+        if description is None or description.http_port is None:
+            return None
+        return Address("https" if address.uses_tls else "http", address.host, description.http_port)
 
     @property
     def load(self) -> int:
@@ -55,6 +66,12 @@ class Member:
         if self.description and self.description.role not in (Role.REGULAR, self.worker.role):
             return f"{self.worker.url} runs as {self.description.role}, not as {self.worker.role}"
         return None
+
+    def note_whether_behind(self, pool: Pool) -> None:
+        was_behind = self.awaited_version is not None
+        self.awaited_version = pool.weight_version if pool.is_behind(self.worker) else None
+        if self.awaited_version is not None and not was_behind:
+            self.worker.health.suspected.set()  # Its probes now come sooner.
 
     def forget_prefixes(self) -> None:
         for target in self.targets:

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 # Between the probes of a worker that is in doubt.
 _SOON_SECONDS = 0.1
+# Between those of a worker that gets no request until it has the new weights.
+_BEHIND_SECONDS = 0.5
 _PORT_IS_CLOSED = re.compile("Connection refused|Connect call failed")  # as gRPC and aiohttp say
 
 
@@ -78,6 +80,8 @@ class Monitor:
         """A failed request brings the next probe forward."""
         config = self._config
         interval = config.health_check_interval_secs
+        if self._member.awaited_version is not None and not failures:
+            interval = min(interval, _BEHIND_SECONDS)
         if failures and self._health.failures:
             interval = min(interval, _SOON_SECONDS * 2 ** min(failures - 1, 4))
         await asyncio.sleep(min(interval, _SOON_SECONDS))

@@ -23,6 +23,8 @@ from tokenway_pipeline.model.files import ModelFileError
 
 logger = logging.getLogger(__name__)
 
+EVERY_MODEL = ""
+
 
 class Registry:
     def __init__(self, config: RouterConfig, history: NameHistory | None = None) -> None:
@@ -33,6 +35,7 @@ class Registry:
         self._tasks: dict[Member, asyncio.Task[None]] = {}  # a monitor, or a removed one's drain
         self._known_pools: dict[str, Pool] = {}  # Running requests hold on to an emptied one.
         self._tokenized: set[str] = set()  # the pools for which `load_model` was called
+        self._required_versions: Mapping[str, str] = {}
         self._publish()
 
     async def __aenter__(self) -> Self:
@@ -111,6 +114,13 @@ class Registry:
             self._tasks[member].cancel()
             self._tasks[member] = asyncio.create_task(self._close_when_idle(member))
             self._regroup(member.pool_name)
+
+    def require_versions(self, versions: Mapping[str, str]) -> None:
+        """By pool, or for `EVERY_MODEL`. A worker that reports another gets no request."""
+        if versions != self._required_versions:
+            self._required_versions = versions
+            for name in self._known_pools:
+                self._regroup(name)
 
     async def describe(self, member: Member, *, anew: bool = False) -> None:
         """Read its description again. Unless `anew`, it is taken to be the same process for
@@ -218,6 +228,10 @@ class Registry:
         ranked = sorted(members, key=lambda member: member.worker.relays)
         described = [(m.description, m.files) for m in ranked if m.description and m.files]
         pool.model = settle_model(name, described) if described else None
+        required = self._required_versions
+        pool.weight_version = required.get(name, required.get(EVERY_MODEL))
+        for member in members:
+            member.note_whether_behind(pool)
         pool.set_workers([target for member in members for target in member.targets])
         descriptions = [member.description for member in members if member.description]
         names = {n for d in descriptions for n in (d.model_name, *d.profile.model_names)}

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 PARENT = "parent"
 
 
+def is_parent(peer: str) -> bool:
+    return peer.endswith(f"/{PARENT}/")
+
+
 class Peers:
     """A process's place among its peers. A lone router has one too, with no links or tasks."""
 
@@ -39,7 +43,11 @@ class Peers:
     @property
     def serving(self) -> list[str]:
         """The other peers that take requests."""
-        return [peer for peer in self.bus.peers if not peer.endswith(f"/{PARENT}/")]
+        return [peer for peer in self.bus.peers if not is_parent(peer)]
+
+    def is_own(self, peer: str) -> bool:
+        """Whether it is a process of this router."""
+        return peer.startswith(self.bus.router)
 
     async def is_cut_off(self) -> bool:
         """Whether this router has a store, and cannot reach it."""

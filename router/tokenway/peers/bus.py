@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 1.0
 # Counted in this peer's own heartbeats, so that a stall here does not make the others look dead.
 HEARTBEATS_TO_EXPIRE = 5
+# A silent replica may be frozen or dead. After this many heartbeats it is taken for dead.
+_HEARTBEATS_TO_PRESUME_DEAD = 60
 
 
 class Link(Protocol):
@@ -43,6 +45,7 @@ class MessageBus:
         self.name = f"{router}{process}/"
         self.links: list[Link] = []
         self.peers: dict[str, int] = {}  # the heartbeats since each was heard
+        self.silent: dict[str, int] = {}  # the same for those that expired without saying Gone
         self.at_heartbeat: list[Callable[[], object]] = []
         self.at_departure: list[Callable[[str], object]] = []
         self._handlers: dict[str, tuple[msgpack.Decoder[Any], Callable[[str, Any], object]]] = {}
@@ -77,6 +80,7 @@ class MessageBus:
                 if link is not source and link.reaches(envelope.to):
                     link.send(data)
             self.peers[envelope.sender] = 0
+            self.silent.pop(envelope.sender, None)
             if self.name.startswith(envelope.to) and envelope.kind in self._handlers:
                 decoder, handler = self._handlers[envelope.kind]
                 handler(envelope.sender, decoder.decode(envelope.body))
@@ -99,6 +103,13 @@ class MessageBus:
                 if self.peers[peer] > HEARTBEATS_TO_EXPIRE:
                     logger.warning("router %s has fallen silent", peer)
                     self._forget(peer)
+                    self.silent[peer] = HEARTBEATS_TO_EXPIRE
+            # The death of one of this router's own processes is always announced.
+            self.silent = {
+                peer: missed + 1
+                for peer, missed in self.silent.items()
+                if missed < _HEARTBEATS_TO_PRESUME_DEAD or peer.startswith(self.router)
+            }
             for repeat in self.at_heartbeat:
                 repeat()
             await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -110,6 +121,7 @@ class MessageBus:
         self.peers.pop(self.name, None)
 
     def _forget(self, peer: str) -> None:
+        self.silent.pop(peer, None)
         if self.peers.pop(peer, None) is not None:
             for departed in self.at_departure:
                 departed(peer)

@@ -76,6 +76,8 @@ class Started(Message):
 class Method(StrEnum):
     ABORT = "abort"
     ABORT_ALL = "abort_all"
+    INTERRUPT = "interrupt"
+    CONTINUE = "continue"
     SETTLE = "settle"
     RESUME = "resume"
     FORGET_PREFIXES = "forget_prefixes"
@@ -134,6 +136,7 @@ class StateUpdate(Message):
     KIND = "Entries"
     workers: dict[str, WorkerEntry] = {}
     pause: tuple[int, bool] = (0, False)  # its stamp, and whether it holds
+    weight_versions: dict[str, str] = {}  # by model, as required with that entry of the pause
 
 
 class Checksum(Message):

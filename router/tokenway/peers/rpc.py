@@ -3,17 +3,15 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 from tokenway.peers.bus import HEARTBEAT_SECONDS, HEARTBEATS_TO_EXPIRE, MessageBus
 from tokenway.peers.messages import Method, RpcReply, RpcRequest
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 
 @dataclass(slots=True)
@@ -51,31 +49,36 @@ class Rpc:
 
     async def call(self, name: Method, *arguments: object, to: str = "") -> dict[str, Any]:
         """By peer. One that does not know the method, or answers None, is left out."""
-        awaited = {peer for peer in self._bus.peers if peer.startswith(to)}
-        if not awaited:
-            return {}
-        request = RpcRequest(next(self._numbers), name, list(arguments))
-        self._bus.send(request, to)
-        pending = self._pending[request.number] = _PendingCall(request, awaited)
-        try:
+        with self._asking(name, arguments, to) as pending:
             await pending.complete.wait()
-        finally:
-            del self._pending[request.number]
         return pending.answers
 
-    def everywhere(
-        self, name: Method, handler: Callable[[*Arguments], Awaitable[T]]
-    ) -> Callable[[*Arguments], Awaitable[list[T]]]:
-        """Makes a call that runs `handler` here and on every peer. This peer's result is first."""
-        self.register(name, handler)
+    async def ask(self, peer: str, name: Method, *arguments: object) -> Any:
+        """None if it does not know the method, or has left. TimeoutError if it falls silent."""
+        answers = await self.call(name, *arguments, to=peer)
+        if peer in self._bus.silent:
+            raise TimeoutError
+        return answers.get(peer)
 
-        async def call_all(*arguments: *Arguments) -> list[T]:
-            if not self._bus.peers:
-                return [await handler(*arguments)]
-            theirs, own = await asyncio.gather(self.call(name, *arguments), handler(*arguments))
-            return [own, *theirs.values()]
+    async def notify(self, name: Method, *arguments: object, seconds: float) -> set[str]:
+        """Calls every peer. Gives those that are still awaited after that time."""
+        with self._asking(name, arguments, "") as pending, suppress(TimeoutError):
+            await asyncio.wait_for(pending.complete.wait(), seconds)
+        return pending.awaited
 
-        return call_all
+    @contextmanager
+    def _asking(self, name: Method, arguments: Iterable[object], to: str) -> Iterator[_PendingCall]:
+        request = RpcRequest(next(self._numbers), name, list(arguments))
+        pending = _PendingCall(request, {peer for peer in self._bus.peers if peer.startswith(to)})
+        if pending.awaited:
+            self._bus.send(request, to)
+        else:
+            pending.complete.set()
+        self._pending[request.number] = pending
+        try:
+            yield pending
+        finally:
+            del self._pending[request.number]
 
     def _take_request(self, sender: str, request: RpcRequest) -> None:
         key = (sender, request.number)

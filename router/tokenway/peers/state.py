@@ -1,4 +1,4 @@
-"""What the admin routes have set: the registered workers, and the pause.
+"""What the admin routes have set: the registered workers, the pause, and the required weights.
 
 Every peer has a copy. Of two entries for one thing the later wins, so copies can be merged in any
 order, and need no store to agree.
@@ -18,6 +18,7 @@ class SharedState:
         self.workers: dict[str, WorkerEntry] = {}  # by address
         self.at_worker_change: list[Callable[[str, WorkerEntry], object]] = []
         self.at_pause_change: list[Callable[[], object]] = []
+        self.weight_versions: dict[str, str] = {}
         self._bus = bus
         self._rpc = rpc
         self._pause = (0, False)
@@ -39,8 +40,9 @@ class SharedState:
     def write(self, entries: StateUpdate) -> None:
         self._bus.broadcast(entries)
 
-    def write_pause(self, *, paused: bool) -> None:
-        self.write(StateUpdate(pause=(max(microseconds(), self._pause[0] + 1), paused)))
+    def write_pause(self, *, paused: bool, weight_versions: dict[str, str]) -> None:
+        stamp = max(microseconds(), self._pause[0] + 1)
+        self.write(StateUpdate(pause=(stamp, paused), weight_versions=weight_versions))
 
     def _merge(self, entries: StateUpdate) -> None:
         for address, entry in entries.workers.items():
@@ -49,8 +51,12 @@ class SharedState:
                 self.workers[address] = entry
                 for changed in self.at_worker_change:
                     changed(address, entry)
-        if entries.pause > self._pause:
-            self._pause = entries.pause
+        # A replica of the first release passes the same entry on without its versions.
+        if (entries.pause, bool(entries.weight_versions)) > (
+            self._pause,
+            bool(self.weight_versions),
+        ):
+            self._pause, self.weight_versions = entries.pause, entries.weight_versions
             for pause_changed in self.at_pause_change:
                 pause_changed()
         self._sum_up()
@@ -60,7 +66,7 @@ class SharedState:
             self._merge(convert(copy, StateUpdate))
 
     async def _copy(self) -> StateUpdate:
-        return StateUpdate(self.workers, self._pause)
+        return StateUpdate(self.workers, self._pause, self.weight_versions)
 
     def _review(self) -> None:
         self._sum_up()
@@ -73,4 +79,4 @@ class SharedState:
 
     def _compare(self, sender: str, checksum: Checksum) -> None:
         if checksum.value != self._checksum:
-            self._bus.send(StateUpdate(self.workers, self._pause), sender)
+            self._bus.send(StateUpdate(self.workers, self._pause, self.weight_versions), sender)

@@ -84,20 +84,32 @@ class GenerateResponseExtension(_message.Message):
     def __init__(self, outputs: _Optional[_Union[Outputs, _Mapping]] = ...) -> None: ...
 
 class Outputs(_message.Message):
-    __slots__ = ("weight_version", "sampling_masks", "routed_experts", "indexer_topk", "hidden_states", "output_store_ref_json")
+    __slots__ = ("weight_version", "sampling_masks", "routed_experts", "indexer_topk", "hidden_states", "output_store_ref_json", "weight_versions")
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_MASKS_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_STORE_REF_JSON_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     weight_version: str
     sampling_masks: _containers.RepeatedCompositeFieldContainer[SamplingMask]
     routed_experts: Rows
     indexer_topk: Rows
     hidden_states: Rows
     output_store_ref_json: str
-    def __init__(self, weight_version: _Optional[str] = ..., sampling_masks: _Optional[_Iterable[_Union[SamplingMask, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., indexer_topk: _Optional[_Union[Rows, _Mapping]] = ..., hidden_states: _Optional[_Union[Rows, _Mapping]] = ..., output_store_ref_json: _Optional[str] = ...) -> None: ...
+    weight_versions: _containers.RepeatedCompositeFieldContainer[VersionSpan]
+    def __init__(self, weight_version: _Optional[str] = ..., sampling_masks: _Optional[_Iterable[_Union[SamplingMask, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., indexer_topk: _Optional[_Union[Rows, _Mapping]] = ..., hidden_states: _Optional[_Union[Rows, _Mapping]] = ..., output_store_ref_json: _Optional[str] = ..., weight_versions: _Optional[_Iterable[_Union[VersionSpan, _Mapping]]] = ...) -> None: ...
+
+class VersionSpan(_message.Message):
+    __slots__ = ("version", "start", "end")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    start: int
+    end: int
+    def __init__(self, version: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class SamplingMask(_message.Message):
     __slots__ = ("token_ids", "logprobs")

@@ -243,12 +243,14 @@ class ToolCall(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class AbortRequest(_message.Message):
-    __slots__ = ("rid", "abort_all")
+    __slots__ = ("rid", "abort_all", "rid_prefix")
     RID_FIELD_NUMBER: _ClassVar[int]
     ABORT_ALL_FIELD_NUMBER: _ClassVar[int]
+    RID_PREFIX_FIELD_NUMBER: _ClassVar[int]
     rid: str
     abort_all: bool
-    def __init__(self, rid: _Optional[str] = ..., abort_all: _Optional[bool] = ...) -> None: ...
+    rid_prefix: str
+    def __init__(self, rid: _Optional[str] = ..., abort_all: _Optional[bool] = ..., rid_prefix: _Optional[str] = ...) -> None: ...
 
 class AbortReply(_message.Message):
     __slots__ = ("aborted",)
@@ -281,7 +283,7 @@ class Chunk(_message.Message):
     def __init__(self, id: _Optional[str] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Choice(_message.Message):
-    __slots__ = ("index", "text", "reasoning_content", "tool_calls", "output_ids", "prompt_token_ids", "output_logprobs", "input_logprobs", "sampling_masks", "finish_reason", "matched_text", "matched_token_id", "usage", "weight_version", "resumed", "routed_experts", "indexer_topk", "hidden_states", "extra_json")
+    __slots__ = ("index", "text", "reasoning_content", "tool_calls", "output_ids", "prompt_token_ids", "output_logprobs", "input_logprobs", "sampling_masks", "finish_reason", "matched_text", "matched_token_id", "usage", "weight_version", "resumed", "weight_versions", "routed_experts", "indexer_topk", "hidden_states", "extra_json")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     REASONING_CONTENT_FIELD_NUMBER: _ClassVar[int]
@@ -297,6 +299,7 @@ class Choice(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
@@ -316,11 +319,22 @@ class Choice(_message.Message):
     usage: Usage
     weight_version: str
     resumed: int
+    weight_versions: _containers.RepeatedCompositeFieldContainer[VersionSpan]
     routed_experts: Tensor
     indexer_topk: Tensor
     hidden_states: Tensor
     extra_json: str
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., output_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., input_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., sampling_masks: _Optional[_Union[Candidates, _Mapping]] = ..., finish_reason: _Optional[str] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., weight_version: _Optional[str] = ..., resumed: _Optional[int] = ..., routed_experts: _Optional[_Union[Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[Tensor, _Mapping]] = ..., hidden_states: _Optional[_Union[Tensor, _Mapping]] = ..., extra_json: _Optional[str] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., output_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., input_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., sampling_masks: _Optional[_Union[Candidates, _Mapping]] = ..., finish_reason: _Optional[str] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., weight_version: _Optional[str] = ..., resumed: _Optional[int] = ..., weight_versions: _Optional[_Iterable[_Union[VersionSpan, _Mapping]]] = ..., routed_experts: _Optional[_Union[Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[Tensor, _Mapping]] = ..., hidden_states: _Optional[_Union[Tensor, _Mapping]] = ..., extra_json: _Optional[str] = ...) -> None: ...
+
+class VersionSpan(_message.Message):
+    __slots__ = ("version", "start", "end")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    start: int
+    end: int
+    def __init__(self, version: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens")

@@ -96,7 +96,7 @@ class InferenceServicer:
 
     def Abort(self, request, context):
         """Ends requests that came by either door. Each returns its tokens so far, with the finish reason
-        "abort". This takes the admin key.
+        "abort". This takes the admin key. DEADLINE_EXCEEDED names the workers that did not confirm.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,7 +8,7 @@ from itertools import chain, repeat
 from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_worker.core.job import Job
 from tokenway_worker.core.model_card import ModelCard
-from tokenway_worker.core.outputs import Extras, Finish, Prefilled, Tokens
+from tokenway_worker.core.outputs import Extras, Finish, Prefilled, Tokens, VersionSpan
 from tokenway_worker.settings import WorkerSettings
 
 _NEVER = sys.maxsize
@@ -19,6 +19,8 @@ class Generation:
         self.job = job
         self.role = settings.disaggregation_mode
         self.weight_version = settings.weight_version
+        """That of the latest tokens."""
+        self.earlier_versions: list[VersionSpan] = []
         self.collect_extras: Callable[[], Extras] = Extras
         self.prefilled: Prefilled | None = None
         self.output = Tokens()
@@ -44,6 +46,7 @@ class Generation:
         self._stop_strings = StopStrings(strings, tokenizer) if strings and tokenizer else None
         self._error: BaseException | None = None
         self._wake_reader_at = _NEVER
+        self._is_hurried = False
         self._progress = asyncio.Event()
         self._closed = asyncio.Event()
 
@@ -91,6 +94,28 @@ class Generation:
         elif length >= self._wake_reader_at:
             self._progress.set()
 
+    def switch_weights(self, version: str) -> None:
+        """The tokens from here on are made by these."""
+        if version != self.weight_version:
+            self.earlier_versions = [s for s in self.weight_versions() if s.start < s.end]
+            self.weight_version = version
+
+    def weight_versions(self) -> list[VersionSpan]:
+        earlier, end = self.earlier_versions, len(self.output.ids)
+        start = earlier[-1].end if earlier else 0
+        if earlier and start == end:
+            return earlier
+        return [*earlier, VersionSpan(self.weight_version, start, end)]
+
+    def version_at(self, position: int) -> str:
+        later = (span.version for span in self.earlier_versions if position < span.end)
+        return next(later, self.weight_version) if self.earlier_versions else self.weight_version
+
+    def hurry(self) -> None:
+        """From now on, no token waits for its chunk to fill."""
+        self._is_hurried = True
+        self._progress.set()
+
     def abort(self) -> None:
         self.finish = Finish("abort")
         self._halt()
@@ -108,12 +133,19 @@ class Generation:
             # Even an empty chunk waits for the first token, since it reports on the prompt.
             self._wake_reader_at = max(sent + size, 1)
             while len(ids) < self._wake_reader_at and not self.halted:
+                if self._is_hurried:
+                    if len(ids) > sent:
+                        break
+                    self._wake_reader_at = sent + 1
                 self._progress.clear()
                 await self._progress.wait()
-            if self.halted and sent + size >= len(ids):
+            end = min(sent + size, len(ids))
+            for span in self.earlier_versions:  # A chunk has one version.
+                end = min(end, span.end) if span.end > sent else end
+            if self.halted and end == len(ids):
                 break
-            yield self.output.between(sent, sent + size)
-            sent += size
+            yield self.output.between(sent, end)
+            sent = end
         if self.finish or sent < len(ids):
             yield self.output.between(sent, _NEVER)
 

@@ -66,6 +66,14 @@ class Rows(NamedTuple):
     values: NDArray[Any]
 
 
+class VersionSpan(Struct, frozen=True):
+    """The output's tokens from `start` up to `end` were sampled by these weights."""
+
+    version: str
+    start: int
+    end: int
+
+
 class Extras(Struct):
     """What comes only with the end of a request."""
 

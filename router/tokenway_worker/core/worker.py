@@ -71,6 +71,7 @@ class Worker:
                 continue
             if isinstance(sequence, WholeSequence) and generation.prefilled:
                 sequence.abort()
+                generation.hurry()  # A paused engine answers only when it goes on.
             elif task.cancel():
                 generation.abort()
 
@@ -78,7 +79,7 @@ class Worker:
         """Requests that are running end on the version that they began with."""
         self.settings = replace(self.settings, weight_version=version)
 
-    async def flush_cache(self, patience: float) -> bool:
+    async def flush_cache(self, patience: float | None) -> bool:
         """Flushes if the worker is idle, or becomes so within `patience` seconds."""
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):

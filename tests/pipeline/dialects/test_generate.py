@@ -27,6 +27,7 @@ async def test_a_reply_has_the_typed_shape(cluster, tokenizer):
             "completion_tokens": 3,
             "cached_tokens": 0,
             "weight_version": "default",
+            "weight_versions": [{"version": "default", "start": 0, "end": 3}],
         },
     }
     assert [worker.aborts for worker in cluster.workers] == [[]] * len(cluster.workers)

@@ -78,8 +78,6 @@ async def test_a_worker_that_dies_after_the_last_token_costs_nothing(start):
         generate(sampling_seed=1),
         generate(frequency_penalty=0.5),
         generate(repetition_penalty=1.1),
-        generate({"return_routed_experts": True}),
-        generate({"return_sampling_mask": True}, top_k=3),
         generate({"return_hidden_states": "last"}),
     ],
 )
@@ -92,6 +90,16 @@ async def test_what_cannot_be_continued_restarts_unseen_or_ends_in_an_error(star
     fail_next(cluster)
     *events, last = (await cluster.post("/generate", {**body, "stream": True})).events
     assert (len(events[-1]["output_ids"]), last["error"]["code"]) == (5, "worker_failed")
+
+
+async def test_rows_and_masks_are_whole_after_a_move(start):
+    cluster = await start(count=2, **FAST)
+    asked = ("return_routed_experts", "return_indexer_topk", "return_sampling_mask")
+    body = generate(dict.fromkeys(asked, True), top_k=3)
+    expected = without_varying(await cluster.whole("/generate", body))
+    fail_next(cluster)
+    last = without_varying((await cluster.stream("/generate", body))[-1])
+    assert (last["meta_info"].pop("resumed"), last) == (1, expected)
 
 
 async def test_an_output_never_mixes_weight_versions(start):

@@ -25,6 +25,9 @@ class Manager:
         self.running = set()
         self.aborted = set()
         self.failure = None
+        self.pause_at = None  # a count of tokens, at which it waits for `unpaused`
+        self.paused, self.unpaused = asyncio.Event(), asyncio.Event()
+        self.spans = None  # for the last output
 
     def config_value(self, name):
         if name not in self.settings:
@@ -51,6 +54,9 @@ class Manager:
                 yield self._output(request, list(range(100, 100 + count)), finish)
                 if finish:
                     return
+                if count == self.pause_at:
+                    self.paused.set()
+                    await self.unpaused.wait()
         finally:
             self.running.remove(rid)
 
@@ -64,6 +70,8 @@ class Manager:
             "cached_tokens": 1,
             "dp_rank": None,
         }
+        if finish and self.spans:
+            meta["weight_versions"] = self.spans
         if request.get("return_logprob"):
             start = request["logprob_start_len"]
             scored = [] if start < 0 else prompt[start:]

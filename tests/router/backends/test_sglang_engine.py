@@ -1,5 +1,6 @@
 """`--engine sglang` between a real router and a stand-in. `scripts/check_sglang` has the engine."""
 
+import asyncio
 import json
 import re
 import shlex
@@ -59,6 +60,44 @@ def installed(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
 
     return install
+
+
+@pytest.mark.parametrize("fields", [{}, {"return_logprob": True}])
+@pytest.mark.parametrize("engine_says", [None, 4])
+async def test_tokens_made_after_an_update_at_the_engine_have_its_version(
+    route_to, fields, engine_says
+):
+    def spans(cut):
+        return [{"version": "1", "start": 0, "end": cut}, {"version": "2", "start": cut, "end": 9}]
+
+    manager = Manager(weight_version="1")
+    manager.pause_at, manager.spans = 5, engine_says and spans(engine_says)
+    cluster = await route_to(manager)
+    whole = asyncio.create_task(cluster.whole("/generate", body(9, **fields)))
+    await manager.paused.wait()
+    manager.paused.clear()
+    stream = asyncio.create_task(cluster.stream("/generate", body(9, **fields)))
+    await manager.paused.wait()
+    manager.settings["weight_version"] = "2"
+    manager.unpaused.set()
+    events = await stream
+    for meta in (await whole)["meta_info"], events[-1]["meta_info"]:
+        assert (meta["weight_version"], meta["weight_versions"]) == ("2", spans(engine_says or 5))
+    labels = {len(event["output_ids"]): event["meta_info"]["weight_version"] for event in events}
+    assert (labels[3], labels[7]) == ("1", "2")
+
+
+async def test_an_abort_at_a_paused_engine_loses_no_token(route_to, monkeypatch):
+    monkeypatch.setattr("tokenway_pipeline.dispatch.attempt._SECONDS_FOR_OWED_OUTPUTS", 0.3)
+    manager = Manager()
+    manager.pause_at = 20
+    cluster = await route_to(manager)
+    whole = asyncio.create_task(cluster.whole("/generate", body(200)))
+    await manager.paused.wait()
+    assert (await cluster.post("/abort_request", {"abort_all": True, "timeout": 0.1})).status == 504
+    assert (await whole)["output_ids"] == list(range(100, 120))
+    assert manager.requests[0]["sampling_params"]["stream_interval"] == 1
+    manager.unpaused.set()
 
 
 async def test_the_rl_outputs_arrive_as_the_engine_gave_them(route_to):

@@ -38,8 +38,7 @@ def generate(fields=(), **params):
 
 def comparable(reply):
     meta = without_varying(reply)["meta_info"]
-    left_out = _ONLY_THE_ENGINES | {"weight_versions"}
-    return {**reply, "meta_info": {key: meta[key] for key in meta.keys() - left_out}}
+    return {**reply, "meta_info": {key: meta[key] for key in meta.keys() - _ONLY_THE_ENGINES}}
 
 
 def last_body(worker):

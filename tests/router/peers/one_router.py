@@ -77,6 +77,26 @@ async def share_the_pause(one, other, workers):
     await other.calls.whole("/continue_generation", {})
 
 
+async def share_retractions_and_versions(one, other, workers):
+    late, early = workers
+    request = asyncio.create_task(other.waits.whole("/generate", body([5, 6], 25)))
+    made = sum(worker.tokens_generated for worker in workers)
+    await until(lambda: sum(worker.tokens_generated for worker in workers) > made)
+    assert (await one.calls.whole("/pause_generation", {"mode": "retract"}))["retracted"] == 1
+    early.set_weight_version("2")
+    answer = await one.calls.whole("/continue_generation", {"weight_version": "2"})
+    assert (answer["behind"], answer["failed"]) == ([late.url], [])
+    spans = (await request)["meta_info"]["weight_versions"]
+    assert ([span["version"] for span in spans], spans[-1]["end"]) == (["default", "2"], 25)
+    assert {(await route(other.calls, ids(n)))["worker"] for n in range(10, 14)} == {early.url}
+    early.set_weight_version("default")
+    await other.calls.whole("/continue_generation", {})
+
+    request = await begin(other.waits, workers, rid="step-7-a")
+    assert await one.calls.whole("/abort_request", {"rid_prefix": "step-7"}) == {"aborted": 1}
+    assert await was_aborted(request)
+
+
 async def until_paused(client):
     """Until a request waits at the pause."""
 

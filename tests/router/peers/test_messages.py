@@ -53,6 +53,11 @@ SAMPLES = [
         m.RoutingUpdate([event for _, event in EVENTS], {TARGET: (1, 64)}, True),
     ),
     (
+        "Entries",
+        {"pause": [9, False], "weight_versions": {"": "7"}},
+        m.StateUpdate(pause=(9, False), weight_versions={"": "7"}),
+    ),
+    (
         "Estimates",
         {"target": TARGET, "blocks": {7: 0}, "queued_tokens": 64},
         m.Estimates(TARGET, {7: 0}, 64),
@@ -60,7 +65,7 @@ SAMPLES = [
 ]
 METHODS = (
     "abort abort_all settle resume forget_prefixes ledger reach routable teach ready is_cut_off "
-    "own_metrics all_metrics"
+    "own_metrics all_metrics interrupt continue"
 )
 
 

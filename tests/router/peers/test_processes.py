@@ -27,6 +27,7 @@ async def test_two_processes_are_one_router_also_after_one_is_killed(workers):
         await one_router.share_the_worker_list(one, other, workers)
         await one_router.share_aborts_and_loads(one, other, workers)
         await one_router.share_the_pause(one, other, workers)
+        await one_router.share_retractions_and_versions(one, other, workers)
         await one_router.share_prefixes(one, other)
 
         for side in one, other:
@@ -34,8 +35,19 @@ async def test_two_processes_are_one_router_also_after_one_is_killed(workers):
             assert grpc_port in [connection.laddr.port for connection in listening]
         request = await begin(one.waits, workers, rid="wanted")
         async with grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel:
-            await InferenceStub(channel).Abort(AbortRequest(rid="wanted"))
+            await InferenceStub(channel).Abort(AbortRequest(rid_prefix="want"))
         assert await was_aborted(request)
+
+        request = await begin(other.waits, workers)
+        other.child.suspend()
+        try:
+            answer = await one.calls.post("/pause_generation", {"timeout": 0.1})
+        finally:
+            other.child.resume()
+        [failure] = answer.json["failed"]
+        assert (answer.status, answer.json["aborted"], "process" in failure) == (504, 0, True)
+        assert await was_aborted(request)
+        assert (await one.calls.whole("/continue_generation", {}))["failed"] == []
 
         anyone = await router.client()
         served = await anyone.metric("tokenway_requests_total")

@@ -57,3 +57,14 @@ async def test_two_releases_share_workers_aborts_and_the_pause(old_source, store
         await one_router.share_aborts_and_loads(first, second, workers)
         await one_router.share_the_pause(first, second, workers)
         await one_router.share_prefixes(first, second)
+
+        # What the first release cannot do is done in the nearest way, or named.
+        old, new = (first, second) if order[0] == "old" else (second, first)
+        request = await one_router.begin(old.waits, workers, rid="7-a")
+        answer = await new.calls.post("/abort_request", {"rid_prefix": "7-"})
+        assert (answer.status, "rid_prefix" in answer.json["failed"][0]["error"]) == (504, True)
+        assert (await new.calls.whole("/pause_generation", {"mode": "retract"}))["aborted"] == 1
+        assert await one_router.was_aborted(request)
+        answer = await new.calls.whole("/continue_generation", {"weight_version": "default"})
+        assert "weight_version" in answer["failed"][0]["error"]
+        await route(old.calls, [1, 2])

@@ -54,7 +54,37 @@ async def test_two_replicas_are_one_router(replica, workers):
     await one_router.share_the_worker_list(one, other, workers)
     await one_router.share_aborts_and_loads(one, other, workers)
     await one_router.share_the_pause(one, other, workers)
+    await one_router.share_retractions_and_versions(one, other, workers)
     await one_router.share_prefixes(one, other)
+
+
+async def test_a_new_replica_keeps_to_the_required_weights(replica, workers):
+    first = await replica()
+    workers[1].set_weight_version("2")
+    for worker in workers:
+        await first.calls.whole("/workers", {"url": worker.url})
+    await first.calls.whole("/continue_generation", {"weight_version": "2"})
+    late = await replica()
+    assert {(await route(late.calls, ids(n)))["worker"] for n in range(4)} == {workers[1].url}
+
+
+async def test_a_replica_that_fell_silent_is_named_until_it_is_taken_for_dead(
+    replica, store, monkeypatch
+):
+    monkeypatch.setattr("tokenway.peers.bus.HEARTBEAT_SECONDS", 0.02)
+    one = await replica()
+    envelope = {"sender": "frozen/only/", "to": "", "kind": "Alive", "body": {}}
+    store.client.publish(CHANNEL, msgpack.encode(envelope))
+
+    async def pause():
+        return await one.calls.post("/pause_generation", {})
+
+    async def answers(status):
+        return (await pause()).status == status
+
+    await eventually(lambda: answers(504))
+    assert [failure["process"] for failure in (await pause()).json["failed"]] == ["frozen/only"]
+    await eventually(lambda: answers(200))
 
 
 async def test_a_new_replica_starts_with_the_workers_and_their_prefixes(replica, workers):

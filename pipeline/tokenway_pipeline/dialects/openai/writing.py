@@ -123,10 +123,17 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
             **self._envelope.fields,
             "choices": choices,
             "usage": self._usage(),
-            "metadata": {"weight_version": self.samples[0].weight_version},
+            "metadata": self._metadata(),
             **self._sglext(),
         }
         return encode(reply)
+
+    def _metadata(self) -> dict[str, Any]:
+        first = self.samples[0]
+        metadata: dict[str, Any] = {"weight_version": first.weight_version}
+        if spans := first.weight_versions():
+            metadata["weight_versions"] = spans
+        return metadata
 
     def closing_events(self) -> bytes:
         usage = {"usage": self._usage()} if self._envelope.include_usage else {}

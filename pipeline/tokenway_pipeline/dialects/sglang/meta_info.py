@@ -133,6 +133,8 @@ class MetaColumns:
             if form.flat_masks:
                 meta |= flat_masks(self._flat_mask_rows, form.flat_masks_as_base64)
             meta |= writer.tensors
+            if spans := writer.weight_versions():
+                meta["weight_versions"] = spans
             meta["e2e_latency"] = perf_counter() - self._arrived
         return meta
 

@@ -111,6 +111,14 @@ FinishReason = Annotated[StopFinish | LengthFinish | AbortFinish, Field(discrimi
 TokenLogprob = tuple[float | None, int, str | None]
 
 
+class WeightSpan(BaseModel):
+    """The output's tokens from `start` up to `end` were sampled by these weights."""
+
+    version: str
+    start: int
+    end: int
+
+
 class MetaInfo(BaseModel):
     """The flat forms of the top logprobs and sampling masks come as further keys."""
 
@@ -122,6 +130,7 @@ class MetaInfo(BaseModel):
     completion_tokens: int
     cached_tokens: int
     weight_version: str | None
+    weight_versions: list[WeightSpan] | None = None  # at the end
     e2e_latency: float | None = None
     input_token_logprobs: list[TokenLogprob] | None = None
     output_token_logprobs: list[TokenLogprob] | None = None

@@ -23,7 +23,8 @@ from tokenway_pipeline.relay.tensors import TENSOR_KEYS, TensorShelf
 _ENVELOPE = ("id", "object", "created", "model", "choices", "usage", "sglext")
 # What a choice says in fields of its own, or what its lists' lengths say.
 _REDUNDANT = frozenset(
-    {"index", "id", "meta_info", "finish_reason", "matched_stop", "weight_version"}
+    {"index", "id", "meta_info", "finish_reason", "matched_stop"}
+    | {"weight_version", "weight_versions"}
     | {"prompt_tokens", "completion_tokens", "cached_tokens", "indexer_topk_num_layers"}
     | {"output_token_logprobs_length", "output_token_sampling_mask_length"}
     | {f"{side}_{kind}_logprobs" for side in ("input", "output") for kind in ("token", "top")}
@@ -106,6 +107,9 @@ class RelayedReply:
                 self._usages[part.index] = _read_usage(part.meta)
                 choice.usage.CopyFrom(self._usages[part.index])
                 choice.weight_version = part.meta.get("weight_version") or ""
+                for span in part.meta.get("weight_versions") or ():
+                    version, start, end = span["version"], span["start"], span["end"]
+                    choice.weight_versions.add(version=version, start=start, end=end)
 
     def _end(self, choice: pb.Choice) -> None:
         ending = self._endings.pop(choice.index)

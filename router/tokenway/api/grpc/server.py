@@ -19,6 +19,7 @@ from tokenway.api.http.controls import AbortBody
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.openai.chat import ChatDialect
 from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
@@ -78,9 +79,14 @@ def add_inference(server: grpc.aio.Server, handlers: Handlers, config: RouterCon
 
     async def abort(context: Context, _: Mapping[str, str]) -> None:
         request = parse_request(await read_request(context), pb.AbortRequest)
-        body = AbortBody(rid=request.rid, abort_all=request.abort_all)
-        reply = pb.AbortReply(aborted=await handlers.controls.abort_some(body))
-        await context.write(reply.SerializeToString())
+        body = AbortBody(
+            rid=request.rid, rid_prefix=request.rid_prefix, abort_all=request.abort_all
+        )
+        outcome = await handlers.controls.abort_some(body)
+        if await handlers.controls.is_unconfirmed(outcome):
+            names = (f"{f.get('worker') or f['process']}: {f['error']}" for f in outcome.failed)
+            raise TokenwayError(504, "; ".join(names), code="unconfirmed")
+        await context.write(pb.AbortReply(aborted=outcome.aborted).SerializeToString())
 
     methods = {"Abort": guarded(abort, config.admin_api_key or config.api_key)}
     for name in _MIRRORED:

@@ -108,6 +108,8 @@ class ChoiceWriter(SampleWriter):
             set_matched_stop(news, finish.matched)
         news.usage.CopyFrom(self.usage())
         news.weight_version = self.weight_version or ""
+        for span in self.weight_versions():
+            news.weight_versions.add(version=span.version, start=span.start, end=span.end)
         news.resumed = self.resumed
 
 

@@ -52,13 +52,16 @@ def error_response(
     return response
 
 
-async def read_body(request: web.Request, schema: type[BodyT]) -> tuple[BodyT, dict[str, str]]:
+async def read_body(
+    request: web.Request, schema: type[BodyT], *, reviews_extras: bool = True
+) -> tuple[BodyT, dict[str, str]]:
     """An admin route's fields, from its body or its query, and the header that warns of others."""
     content = as_utf8(await request.read())
     query = {name: int(text) if text.isdecimal() else text for name, text in request.query.items()}
     body = validate(schema, query | (parse_object(content) if content.strip() else {}))
     audit = Audit()
-    audit.review_extras(body)
+    if reviews_extras:
+        audit.review_extras(body)
     return body, warning_headers(request.path, audit.warning_texts())
 
 

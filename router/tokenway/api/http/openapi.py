@@ -10,7 +10,13 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from tokenway.api.http.controls import AbortBody, PauseBody
+from tokenway.api.http.controls import (
+    ENGINE_CALLS,
+    AbortBody,
+    ContinueBody,
+    EngineCallBody,
+    PauseBody,
+)
 from tokenway.api.http.workers import WorkerSpec
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.dialect import Dialect
@@ -70,9 +76,12 @@ OPERATIONS: dict[str, Operation] = {
     "GET /list_workers": Operation("The workers' URLs"),
     "POST /add_worker": _ADD_WORKER,
     "POST /remove_worker": _control("Remove a worker by its URL", WorkerSpec),
-    "POST /abort_request": _control("Abort one request, or all", AbortBody),
+    "POST /abort_request": _control(
+        "Abort requests by their id or its beginning, or all", AbortBody
+    ),
     "POST /pause_generation": _control("Make new requests wait in the router", PauseBody),
-    "POST /continue_generation": Operation("Let the waiting requests go"),
+    "POST /continue_generation": _control("Let the waiting requests go", ContinueBody),
+    **{f"POST {path}": _control(text, EngineCallBody) for path, text in ENGINE_CALLS.items()},
     "POST /flush_cache": _FLUSH,
     "GET /flush_cache": _FLUSH,
     "GET /get_loads": Operation("Each worker's load"),

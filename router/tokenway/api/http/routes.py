@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from tokenway.api.access import guarded
 from tokenway.api.handlers import Handlers
 from tokenway.api.http.bodies import error_bodies, json_response
+from tokenway.api.http.controls import ENGINE_CALLS
 from tokenway.api.http.exchange import HttpExchange
 from tokenway.api.http.listening import SHORTCUTS
 from tokenway.api.http.wire import WriteBatch
@@ -67,6 +68,7 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         ("POST", "/abort_request", controls.abort),
         ("POST", "/pause_generation", controls.pause),
         ("POST", "/continue_generation", controls.resume),
+        *(("POST", path, partial(controls.call_engines, path)) for path in ENGINE_CALLS),
         ("POST", "/flush_cache", controls.flush_cache),
         ("GET", "/flush_cache", controls.flush_cache),
         ("GET", "/get_loads", controls.loads),

@@ -88,9 +88,11 @@ class WorkerRoutes:
 def describe_worker(member: Member) -> dict[str, Any]:
     worker = member.worker
     ejected = "ejected after failed requests, until a trial succeeds"
+    behind = member.awaited_version and f"it lacks weight version {member.awaited_version!r}"
     return {
         "id": member.id,
         "url": worker.url,
+        "http_url": member.http_address and str(member.http_address),
         "worker_type": worker.role,
         "protocol": member.connection.protocol,
         "is_healthy": worker.healthy,
@@ -98,5 +100,5 @@ def describe_worker(member: Member) -> dict[str, Any]:
         "model_id": member.pool_name,
         "weight_version": worker.profile.weight_version,
         "bootstrap_port": worker.profile.bootstrap_port,
-        "problem": member.problem or (None if worker.healthy else ejected),
+        "problem": member.problem or (behind if worker.healthy else ejected),
     }

@@ -1,5 +1,6 @@
 """What every protocol's calls do alike: write a prompt, run, and report an error."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -24,6 +25,12 @@ _HTTP_STATUS = {
 }
 
 _LENGTH_DELIMITED = 2
+# An abort that overtakes its request is lost, so it is sent again until the request ends.
+_ABORT_AGAIN_SECONDS = 0.5
+_LAST_MESSAGE_SECONDS = 1.0
+
+# Takes a request's id, and gives the call to the worker's `Abort`.
+SendAbort = Callable[[str], asyncio.Task[Any]]
 
 
 def worker_error(code: StatusCode, details: str) -> WorkerError:
@@ -39,9 +46,7 @@ class GrpcCall(ABC):
     __slots__ = ("_id", "_listener", "_open", "_send_abort", "_stream")
     _stream: Stream
 
-    def __init__(
-        self, request_id: str, listener: EngineListener, send_abort: Callable[[str], None]
-    ) -> None:
+    def __init__(self, request_id: str, listener: EngineListener, send_abort: SendAbort) -> None:
         self._id = request_id
         self._listener = listener
         self._send_abort = send_abort
@@ -56,7 +61,25 @@ class GrpcCall(ABC):
 
     def abort(self) -> None:
         if self._open:
-            self._send_abort(self._id)
+            self._send_abort(self._id).add_done_callback(self._after_abort)
+
+    def _ends_when_aborted(self) -> bool:
+        """Whether the server surely ends the call. Else its answer to `Abort` is all there is."""
+        return False
+
+    def _after_abort(self, sent: asyncio.Task[Any]) -> None:
+        if not self._open or sent.cancelled():
+            return
+        loop = asyncio.get_running_loop()
+        if sent.exception() or self._ends_when_aborted():
+            loop.call_later(_ABORT_AGAIN_SECONDS, self.abort)
+        else:
+            loop.call_later(_LAST_MESSAGE_SECONDS, self._end_as_aborted)
+
+    def _end_as_aborted(self) -> None:
+        if self._open:
+            self.cancel()
+            self._listener.on_finish(Finish("abort"))
 
     def pause(self) -> None:
         self._stream.pause()
@@ -107,7 +130,7 @@ class EmbedCall(GrpcCall):
         request: EngineRequest,
         listener: EngineListener,
         transport: Transport,
-        send_abort: Callable[[str], None],
+        send_abort: SendAbort,
         method: str,
         encoded: bytes,
         parse: Callable[[bytes], EmbedReply],

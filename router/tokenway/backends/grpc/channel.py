@@ -1,5 +1,6 @@
 """The connections to one gRPC worker, whichever service it turns out to have."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -66,10 +67,10 @@ class GrpcChannel:
         if not is_healthy:
             raise WorkerError(503, f"the worker says that it is unhealthy: {words}")
 
-    def send(self, method: str, request: Message) -> None:
-        """A call whose answer nobody waits for."""
+    def send(self, method: str, request: Message) -> asyncio.Task[Any]:
+        """A call whose answer nobody need wait for."""
         call = self.control.call(method, request.SerializeToString(), _CONTROL_SECONDS)
-        self._unawaited.start(call)
+        return self._unawaited.start(call)
 
     async def implements(self, method: str) -> bool:
         """Makes the call with an empty request, so it must be one that only reads."""

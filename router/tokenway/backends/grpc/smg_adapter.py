@@ -80,7 +80,7 @@ class SmgAdapter:
         streams = self._channel.streams
         return EmbedCall(request, listener, streams, self._send_abort, method, body, parse)
 
-    def _send_abort(self, request_id: str) -> None:
+    def _send_abort(self, request_id: str) -> asyncio.Task[Any]:
         raise NotImplementedError
 
     async def _ask(self, method: str) -> Any:

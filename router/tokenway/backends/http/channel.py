@@ -23,7 +23,7 @@ class HttpChannel:
         self.health_path = health_path
         self._has_answered = False
         self.unawaited = BackgroundCalls()
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._tls = endpoint.tls.context() if endpoint.tls else True
         self._passes_credentials = passes_credentials and not endpoint.metadata
 
@@ -62,7 +62,18 @@ class HttpChannel:
         json: object = None,
         follow: bool = False,
     ) -> bytes:
-        limit = aiohttp.ClientTimeout(total=timeout, sock_connect=self._endpoint.connect_timeout)
+        status, body = await self.exchange(method, path, timeout, json=json)
+        if follow and status == 307:  # To the same path with a slash, never elsewhere.
+            return await self.call(method, path + "/", timeout)
+        if status >= 300:
+            raise WorkerError(status, f"{method} {path} gave status {status}")
+        return body
+
+    async def exchange(
+        self, method: str, path: str, timeout: float, *, json: object = None
+    ) -> tuple[int, bytes]:
+        """Gives the status and the body."""
+        limit = aiohttp.ClientTimeout(total=timeout, sock_connect=self.endpoint.connect_timeout)
         try:
             async with self._session.request(
                 method, path, json=json, timeout=limit, allow_redirects=False
@@ -76,11 +87,7 @@ class HttpChannel:
                 failure = WorkerError(failure.status, f"{failure}; {hint}")
             raise failure from None
         self._has_answered = True
-        if follow and response.status == 307:  # To the same path with a slash, never elsewhere.
-            return await self.call(method, path + "/", timeout)
-        if response.status >= 300:
-            raise WorkerError(response.status, f"{method} {path} gave status {response.status}")
-        return body
+        return response.status, body
 
     async def close(self) -> None:
         await self.unawaited.finish()
@@ -88,7 +95,7 @@ class HttpChannel:
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
-        endpoint = self._endpoint
+        endpoint = self.endpoint
         return aiohttp.ClientSession(
             f"{'https' if endpoint.tls else 'http'}://{endpoint.authority}",
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls),

@@ -1,5 +1,6 @@
 """A worker that speaks `sglang.api.v1`."""
 
+import asyncio
 import logging
 from dataclasses import replace
 from typing import Any
@@ -121,8 +122,8 @@ class SglangApiAdapter:
         )
         return {}
 
-    def _send_abort(self, request_id: str) -> None:
-        self._channel.send(SERVICE + "Abort", pb.AbortRequest(rid=request_id))
+    def _send_abort(self, request_id: str) -> asyncio.Task[Any]:
+        return self._channel.send(SERVICE + "Abort", pb.AbortRequest(rid=request_id))
 
 
 def _only_over_http(path: str) -> WorkerError:

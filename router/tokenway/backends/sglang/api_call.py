@@ -1,12 +1,12 @@
 """One Generate call of `sglang.api.v1`: reads its messages, and writes its request."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from tokenway.backends.grpc.call import GrpcCall, nested
+from tokenway.backends.grpc.call import GrpcCall, SendAbort, nested
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos import sglang_api_pb2 as pb
 from tokenway_pipeline.base.errors import EngineTimeoutError, WorkerError
@@ -30,7 +30,14 @@ _parse = pb.Item.FromString
 
 
 class GenerateCall(GrpcCall):
-    __slots__ = ("_has_images", "_is_cumulative", "_owes_prompt", "_received", "_wants_logprobs")
+    __slots__ = (
+        "_has_images",
+        "_is_cumulative",
+        "_owes_prompt",
+        "_received",
+        "_version",
+        "_wants_logprobs",
+    )
 
     def __init__(
         self,
@@ -38,7 +45,7 @@ class GenerateCall(GrpcCall):
         encoded: bytes,
         listener: EngineListener,
         transport: Transport,
-        send_abort: Callable[[str], None],
+        send_abort: SendAbort,
         *,
         is_cumulative: bool,
     ) -> None:
@@ -49,6 +56,7 @@ class GenerateCall(GrpcCall):
         self._is_cumulative = is_cumulative
         self._has_images = bool(request.images)
         self._received = 0
+        self._version = ""
         self._stream = transport.open(_GENERATE, encoded, self, request.trace)
 
     def on_message(self, message: bytes) -> None:
@@ -68,7 +76,7 @@ class GenerateCall(GrpcCall):
         is_last = meta.HasField("finish_reason")
         # Before the listener hears of it, so that nothing aborts a request that has ended.
         self._open = not is_last
-        if not self._received or self._owes_prompt:
+        if meta.weight_version != self._version or not self._received or self._owes_prompt:
             self._report_prompt(meta)
         start = self._received if self._is_cumulative else 0
         ids = frame.output_ids.ids[start:]
@@ -78,6 +86,9 @@ class GenerateCall(GrpcCall):
         if is_last:
             self._listener.on_prompt(meta.cached_tokens, None, meta.weight_version)
             self._report(_read_finish(meta))
+
+    def _ends_when_aborted(self) -> bool:
+        return True
 
     def _ended_unfinished(self, code: StatusCode, details: str) -> None:
         if (code, details) == _TIMED_OUT:
@@ -89,7 +100,7 @@ class GenerateCall(GrpcCall):
     def _report_prompt(self, meta: pb.Meta) -> None:
         if self._has_images:
             self._listener.on_prompt_length(meta.prompt_tokens)
-        logprobs = None
+        logprobs, self._version = None, meta.weight_version
         if self._owes_prompt and (entries := meta.input_token_logprobs.entries):
             self._owes_prompt = False
             logprobs = _read_logprobs(entries, meta.input_top_logprobs, ())

@@ -1,5 +1,6 @@
 """A worker that speaks `SglangScheduler`."""
 
+import asyncio
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -58,6 +59,7 @@ class SglangGrpcAdapter(SmgAdapter):
             if uses_files
             else (),
             role=settings.role(args),
+            http_port=positive(args.get("engine_http_port")),
             profile=Profile(
                 features=(announced or frozenset())
                 | {Feature.SGLANG}
@@ -106,5 +108,5 @@ class SglangGrpcAdapter(SmgAdapter):
         loaded = (await self._ask("ListLoadedLoRAAdapters")).loaded_adapters
         return {adapter.lora_name: adapter.lora_id for adapter in loaded}
 
-    def _send_abort(self, request_id: str) -> None:
-        self._channel.send(SERVICE + "Abort", pb.AbortRequest(request_id=request_id))
+    def _send_abort(self, request_id: str) -> asyncio.Task[Any]:
+        return self._channel.send(SERVICE + "Abort", pb.AbortRequest(request_id=request_id))

@@ -1,15 +1,15 @@
 """One running Generate call of `SglangScheduler`, and the reading of its messages."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway.backends.grpc.call import GrpcCall
-from tokenway.backends.sglang.grpc_extension import read_masks, read_outputs, with_rows
+from tokenway.backends.grpc.call import GrpcCall, SendAbort
+from tokenway.backends.sglang.grpc_extension import read_masks, read_outputs, with_outputs
 from tokenway.backends.sglang.grpc_requests import encode_request
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos.worker_extension_pb2 import Outputs
@@ -40,7 +40,7 @@ class GenerateCall(GrpcCall):
         request: EngineRequest,
         listener: EngineListener,
         transport: Transport,
-        send_abort: Callable[[str], None],
+        send_abort: SendAbort,
         is_extended: bool,
     ) -> None:
         super().__init__(request.id, listener, send_abort)
@@ -65,7 +65,8 @@ class GenerateCall(GrpcCall):
                 self._listener.on_tokens(ids, None)
                 return
             is_chunk = response.HasField("chunk")
-            has_more = self._wants_extras or not self._received
+            # A later chunk without tokens announces other weights.
+            has_more = self._wants_extras or not (self._received and response.chunk.token_ids)
             more = read_outputs(message) if self._is_extended and has_more else None
         except DecodeError:
             self._reject_message()
@@ -74,6 +75,9 @@ class GenerateCall(GrpcCall):
             self._on_chunk(response.chunk, more)
         elif response.HasField("complete"):
             self._on_complete(response.complete, more)
+
+    def _ends_when_aborted(self) -> bool:
+        return self._is_extended
 
     def _ended_unfinished(self, code: StatusCode, details: str) -> None:
         if code is StatusCode.INTERNAL and details == _ABORTED_IN_THE_QUEUE:
@@ -84,6 +88,9 @@ class GenerateCall(GrpcCall):
     def _on_chunk(self, chunk: pb.GenerateStreamChunk, more: Outputs | None) -> None:
         if not self._received or (self._wants_logprobs and chunk.HasField("input_logprobs")):
             self._report_prompt(chunk, more)
+        elif more and more.weight_version:
+            self._listener.on_prompt(chunk.cached_tokens, None, more.weight_version)
+            return
         ids, logprobs = chunk.token_ids[:], None
         if self._wants_logprobs or self._wants_masks:
             logprobs = read_output_logprobs(chunk.output_logprobs, ids)
@@ -105,7 +112,7 @@ class GenerateCall(GrpcCall):
             logprobs = read_output_logprobs(complete.output_logprobs, ids, self._received)
             self._listener.on_tokens(ids, logprobs if self._wants_logprobs else None)
         end = read_finish(complete)
-        self._report(with_rows(end, more) if more and isinstance(end, Finish) else end)
+        self._report(with_outputs(end, more) if more and isinstance(end, Finish) else end)
 
     def _report_prompt(
         self, message: pb.GenerateStreamChunk | pb.GenerateComplete, more: Outputs | None

@@ -6,7 +6,7 @@ from tokenway.backends.grpc.call import nested
 from tokenway.protos import worker_extension_pb2 as ext
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.fleet.features import Feature
-from tokenway_pipeline.ports.engine import EngineRequest, Finish, Row, Rows
+from tokenway_pipeline.ports.engine import EngineRequest, Finish, Row, Rows, VersionSpan
 
 _FEATURES = {
     ext.ABILITY_SEED: Feature.SEED,
@@ -69,7 +69,9 @@ def read_masks(outputs: ext.Outputs) -> list[Row]:
     return [(mask.logprobs[:], mask.token_ids[:]) for mask in outputs.sampling_masks]
 
 
-def with_rows(finish: Finish, outputs: ext.Outputs) -> Finish:
+def with_outputs(finish: Finish, outputs: ext.Outputs) -> Finish:
+    if spans := [VersionSpan(s.version, s.start, s.end) for s in outputs.weight_versions]:
+        finish = replace(finish, weight_versions=spans)
     rows = {
         field.name: Rows(value.start, value.shape[:], value.data)
         for field, value in outputs.ListFields()

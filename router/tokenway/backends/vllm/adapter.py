@@ -1,5 +1,8 @@
 """A worker that speaks `VllmEngine`."""
 
+import asyncio
+from typing import Any
+
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from tokenway.backends.adapter import Description, positive, sampling_defaults
@@ -69,5 +72,5 @@ class VllmGrpcAdapter(SmgAdapter):
             return None
         return next((positive(load["max_total_num_tokens"]) for load in await self.loads()), None)
 
-    def _send_abort(self, request_id: str) -> None:
-        self._channel.send(SERVICE + "Abort", pb.AbortRequest(request_ids=[request_id]))
+    def _send_abort(self, request_id: str) -> asyncio.Task[Any]:
+        return self._channel.send(SERVICE + "Abort", pb.AbortRequest(request_ids=[request_id]))

@@ -1,12 +1,12 @@
 """One running Generate call, and the reading of its messages."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from operator import itemgetter
 
 from google.protobuf.message import DecodeError
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from tokenway.backends.grpc.call import GrpcCall
+from tokenway.backends.grpc.call import GrpcCall, SendAbort
 from tokenway.backends.transports.interface import Transport
 from tokenway.backends.vllm.requests import Connector, encode_request
 from tokenway_pipeline.base.errors import WorkerError
@@ -25,7 +25,7 @@ class GenerateCall(GrpcCall):
         request: EngineRequest,
         listener: EngineListener,
         transport: Transport,
-        send_abort: Callable[[str], None],
+        send_abort: SendAbort,
         connector: Connector,
     ) -> None:
         super().__init__(request.id, listener, send_abort)

@@ -9,7 +9,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.protos import worker_extension_pb2 as ext
 from tokenway_worker.core.job import ROW_KINDS, Ability, ExtrasWanted, MaskMode
-from tokenway_worker.core.outputs import Extras, Row
+from tokenway_worker.core.outputs import Extras, Row, VersionSpan
 from tokenway_worker.errors import RefusalError
 
 _MASK_MODES: dict[int, MaskMode | None] = {
@@ -47,13 +47,19 @@ def read_extras_wanted(options: ext.Options) -> ExtrasWanted:
 
 
 def attach_outputs(
-    response: pb.GenerateResponse, weight_version: str, masks: list[Row], extras: Extras | None
+    response: pb.GenerateResponse,
+    weight_version: str,
+    masks: list[Row],
+    extras: Extras | None,
+    spans: Iterable[VersionSpan] = (),
 ) -> None:
     if not (weight_version or masks or extras):
         return
     extension = ext.GenerateResponseExtension()
     outputs = extension.outputs
     outputs.weight_version = weight_version
+    for span in spans:
+        outputs.weight_versions.add(version=span.version, start=span.start, end=span.end)
     for mask in masks:
         outputs.sampling_masks.add(token_ids=mask.ids, logprobs=mask.values)
     if extras:

@@ -18,16 +18,22 @@ async def responses(
     generation: Generation, settings: WorkerSettings, *, stream: bool
 ) -> AsyncIterator[pb.GenerateResponse]:
     chunk, chunks_sent, tokens_sent = Tokens(), 0, 0
+    announced = ""
     if stream:
         async for chunk in generation.chunks():
+            version = "" if settings.stock_protocol else generation.version_at(tokens_sent)
+            if chunks_sent and version != announced:
+                news = pb.GenerateResponse(request_id=generation.job.id)
+                _fill(news.chunk, generation, Tokens(), tokens_sent, with_prompt=False)
+                attach_outputs(news, version, [], None)
+                yield news
+            announced = version
             chunks_sent += 1
             tokens_sent += len(chunk.ids)
             response = pb.GenerateResponse(request_id=generation.job.id)
             response.chunk.token_ids.extend(chunk.ids)
             _fill(response.chunk, generation, chunk, tokens_sent, with_prompt=chunks_sent == 1)
-            has_version = chunks_sent == 1 and not settings.stock_protocol
-            version = generation.weight_version if has_version else ""
-            attach_outputs(response, version, chunk.masks, None)
+            attach_outputs(response, version if chunks_sent == 1 else "", chunk.masks, None)
             yield response
 
     finish = await generation.outcome()
@@ -45,7 +51,10 @@ async def responses(
     response = pb.GenerateResponse(request_id=generation.job.id, complete=complete)
     if not settings.stock_protocol:
         masks = [] if stream else output.masks
-        attach_outputs(response, generation.weight_version, masks, generation.collect_extras())
+        spans, extras = generation.weight_versions(), generation.collect_extras()
+        # One span says no more than the version, unless it corrects what was announced.
+        is_news = len(spans) > 1 or announced not in ("", spans[0].version)
+        attach_outputs(response, spans[-1].version, masks, extras, spans if is_news else ())
     yield response
 
 

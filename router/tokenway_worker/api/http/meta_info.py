@@ -34,7 +34,7 @@ def summary(sample: Sample, finish: Finish | None) -> dict[str, Any]:
     if _has_masks(sample):
         meta["output_token_sampling_mask_length"] = sent
     if finish:
-        meta["weight_versions"] = [{"version": generation.weight_version, "start": 0, "end": sent}]
+        meta["weight_versions"] = generation.weight_versions()
         meta["e2e_latency"] = time.monotonic() - sample.start_time
         meta |= row_fields(sample)
         if (states := hidden_states(sample)) is not None:
@@ -59,6 +59,8 @@ def whole_meta_info(step: Step) -> dict[str, Any]:
 def row_fields(sample: Sample) -> dict[str, Any]:
     """The expert and indexer rows, or the reference to them. msgspec writes bytes as base64."""
     rows, fields = sample.extras.rows, dict[str, Any]()
+    if sample.generation.prefilled is None:  # It was aborted in the queue.
+        return fields
     if experts := rows.get("routed_experts"):
         fields["routed_experts"] = _int_rows(sample, experts)
     if indexer := rows.get("indexer_topk"):

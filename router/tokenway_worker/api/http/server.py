@@ -36,6 +36,12 @@ class _NewVersion(Struct):
     abort_all_requests: bool = True
 
 
+class _NewWeights(Struct):
+    model_path: str
+    weight_version: str | None = None
+    abort_all_requests: bool = False
+
+
 class Routes:
     def __init__(self, worker: Worker, calls: CallLog) -> None:
         self._worker = worker
@@ -51,6 +57,7 @@ class Routes:
             web.post("/v1/embeddings", self._embeddings),
             web.post("/abort_request", self._abort),
             web.post("/update_weight_version", self._update_weight_version),
+            web.post("/update_weights_from_disk", self._update_weights),
             *(web.route(method, "/flush_cache", self._flush_cache) for method in ("GET", "POST")),
         ]
 
@@ -103,6 +110,20 @@ class Routes:
         self._worker.set_weight_version(version := update.new_version)
         message = f"the weight version is {version}"
         return json_response({"success": True, "message": message, "new_version": version})
+
+    async def _update_weights(self, request: web.Request) -> web.Response:
+        """As SGLang does, it waits for the running requests, and empties the cache."""
+        update, worker = read_body(await self._read(request), _NewWeights), self._worker
+        if worker.engine.server_args.get("load_format") != "dummy":
+            message = "this engine cannot load other weights; start it anew with them"
+            return json_response({"success": False, "message": message}, 400)
+        if update.abort_all_requests:
+            worker.abort("")
+        await worker.flush_cache(None)
+        worker.set_weight_version(
+            version := update.weight_version or worker.settings.weight_version
+        )
+        return json_response({"success": True, "message": f"the weight version is {version}"})
 
     async def _flush_cache(self, request: web.Request) -> web.Response:
         patience = request.query.get("timeout", "0")

@@ -11,7 +11,7 @@ from tokenway_worker.core.engine import KvEvents, WholeSequence
 from tokenway_worker.core.generation import Generation
 from tokenway_worker.core.job import Ability, RowKind
 from tokenway_worker.core.model_card import ModelCard
-from tokenway_worker.core.outputs import Extras, Prefilled
+from tokenway_worker.core.outputs import Extras, Prefilled, VersionSpan
 from tokenway_worker.engines.sglang.messages import (
     Meta,
     read_extras,
@@ -138,8 +138,12 @@ class _Sequence(WholeSequence):
             is_scored = wanted is not None and wanted.prompt_start is not None
             scored = read_scored_prompt(meta) if is_scored else None
             generation.prefilled = Prefilled(tokens, meta.get("cached_tokens", 0), scored)
-            generation.prompt_tokens = meta["prompt_tokens"]
+            generation.prompt_tokens = meta.get("prompt_tokens", generation.prompt_tokens)
             generation.rank = meta.get("dp_rank") or generation.rank
-            generation.weight_version = meta["weight_version"]
             on_prefilled(generation.prefilled)
+        if spans := meta.get("weight_versions"):  # The scheduler's own, with the last output.
+            generation.earlier_versions = [VersionSpan(**span) for span in spans[:-1]]
+            generation.weight_version = spans[-1]["version"]
+        elif tokens.ids:
+            generation.switch_weights(meta["weight_version"])
         generation.append(tokens, finish)

@@ -136,7 +136,9 @@ def _sampling_params(job: Job) -> dict[str, Any]:
         "stop_token_ids": stopping.stop_token_ids or None,
         "stop": stopping.stop_strings or None,
         "ignore_eos": stopping.ignore_eos,
-        "stream_interval": job.stream_interval,
+        # The worker makes the chunks. A request that is aborted while the engine has retracted it
+        # ends with only the tokens that the scheduler had sent.
+        "stream_interval": 1,
         "custom_params": job.custom_params or None,
     }
     if job.constraint:

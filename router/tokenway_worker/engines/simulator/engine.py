@@ -33,6 +33,8 @@ class Controls(Struct, frozen=True, forbid_unknown_fields=True):
 
     script: list[_Count] | None = None
     """The ids to emit. EOS follows them."""
+    continues: bool = False
+    """Whether to leave out the script's beginning where the prompt ends with it."""
     chunk_sizes: list[_Count] | None = None
     """How many tokens each streamed chunk holds. The list repeats."""
     step_seconds: Annotated[float, Meta(ge=0)] | None = None
@@ -85,6 +87,7 @@ class Simulator:
         self.kv_events = KvEvents(self._loses_kv_batch) if settings.kv_events else None
         self.has_own_bootstrap = False
         self.server_args: dict[str, Any] = {
+            "load_format": "dummy",  # SGLang's name for weights that come from no file
             "page_size": settings.page_size,
             "max_total_tokens": settings.max_total_tokens,
             "load_balance_method": settings.load_balance_method,
@@ -108,6 +111,8 @@ class Simulator:
         if controls.chunk_sizes:
             generation.chunk_sizes = cycle(controls.chunk_sizes)
         script = [] if controls.script is None else [*controls.script, self.card.eos_ids[0]]
+        if controls.continues:
+            script = _rest_of(script, generation.job.prompt)
 
         stopping = generation.job.stopping
         ends_by_itself = self.settings.mean_reply_tokens and not stopping.ignore_eos
@@ -153,6 +158,11 @@ class Simulator:
             if fault.role in (None, self._role) and self._random.random() < fault.rate:
                 return fault
         return None
+
+
+def _rest_of(script: list[int], prompt: list[int]) -> list[int]:
+    said = (count for count in range(len(script) - 1, 0, -1) if prompt[-count:] == script[:count])
+    return script[next(said, 0) :]
 
 
 def _model_card(worker: WorkerSettings, vocab_size: int | None) -> ModelCard:
