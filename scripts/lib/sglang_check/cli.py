@@ -24,6 +24,7 @@ from lib.sglang_check.sampling import DEFAULTS, sampling_cases, with_model_defau
 from lib.sglang_check.scheduler_log import SchedulerLog
 from lib.sglang_check.servers import ROOT, Setup, Urls, Way, serving
 from lib.sglang_check.tiny_experts import write_tiny_experts
+from lib.sglang_check.updating import check_updates
 from tokenway.fleet.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway_pipeline.model.files import read_config
 from tokenway_pipeline.model.tokenizer import Tokenizer
@@ -100,6 +101,8 @@ async def _run(setup: Setup, args: argparse.Namespace) -> int:
             failures.append(await check_queue(session, setup))
         if fnmatchcase("images", args.cases):
             failures.append(await check_images(session, setup, args.ways, pair=args.pair))
+        if not args.pair:
+            failures.append(await check_updates(session, setup, args.ways, args.cases))
         if failures.count(None) == len(failures):
             raise BenchmarkError(f"no case is named like {args.cases}")
         return sum(filter(None, failures))

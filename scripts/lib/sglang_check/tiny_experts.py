@@ -10,9 +10,10 @@ from safetensors.numpy import save_file
 from tokenway.fleet.hub import DEFAULT_MODEL, locate
 
 _LAYERS, _EXPERTS, _EXPERTS_PER_TOKEN, _WIDTH = 3, 8, 2, 64
+ROW_BYTES = 4 * _LAYERS * _EXPERTS_PER_TOKEN  # of `routed_experts`
 
 
-def write_tiny_experts(folder: Path) -> Path:
+def write_tiny_experts(folder: Path, seed: int = 0) -> Path:
     """A Mixtral, with the default model's tokenizer."""
     donor = locate(DEFAULT_MODEL)
     for name in "tokenizer.json", "tokenizer_config.json":
@@ -40,7 +41,7 @@ def write_tiny_experts(folder: Path) -> Path:
         rows[f"{layer}.block_sparse_moe.gate"] = _EXPERTS
         for expert in range(_EXPERTS):
             rows |= {f"{layer}.block_sparse_moe.experts.{expert}.w{n}": _WIDTH for n in (1, 2, 3)}
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     weights = {name: random.normal(0, 0.2, (count, _WIDTH)) for name, count in rows.items()}
     weights |= {name: np.ones(_WIDTH) for name in norms}
     tensors = {f"{name}.weight": values.astype(np.float32) for name, values in weights.items()}
