@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tokenway.cli.up import agent_lines
+
 CODEX = "@openai/codex@0.177.3"
+CLAUDE_CODE = "@anthropic-ai/claude-code@2.1.358"
 SDKS = ["openai-agents==0.28.0", "pydantic-ai-slim[openai]==2.82.0"]
 CODEX_SETTINGS = """\
 model = "{model}"
@@ -34,6 +37,10 @@ remote_plugin = false
 daemon_auto_start = false
 daemon_updates = false
 """
+CLAUDE_CODE_SWITCHES = (
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 DISABLE_TELEMETRY=1 DISABLE_ERROR_REPORTING=1"
+    " DISABLE_AUTOUPDATER=1"
+)
 PATCH = '*** Begin Patch\n*** Add File: note.txt\n+a "quoted" \\ line, ø\n*** End Patch\n'
 
 
@@ -49,13 +56,16 @@ class Agent:
     command: Callable[[Path, str, Path], list[str | Path]]
     turns: list[Turn]
     answer: str
+    only_appends: bool = False  # whether each prompt must begin with the whole of the last one
 
 
 def install(folder):
-    if not (folder / "node_modules/.bin/codex").exists():
+    if not (folder / "node_modules/.bin/claude").exists():
         subprocess.run(["uv", "venv", "--quiet", "--allow-existing", folder], check=True)
         subprocess.run(["uv", "pip", "install", "--quiet", "--python", folder, *SDKS], check=True)
-        subprocess.run(["npm", "install", "--silent", "--prefix", folder, CODEX], check=True)
+        subprocess.run(
+            ["npm", "install", "--silent", "--prefix", folder, CODEX, CLAUDE_CODE], check=True
+        )
 
 
 def codex(model, folder, url, home):
@@ -64,6 +74,14 @@ def codex(model, folder, url, home):
     # Its own sandbox does not start in most containers.
     flags = ["--skip-git-repo-check", "--sandbox", "danger-full-access"]
     return [folder / "node_modules/.bin/codex", "exec", *flags, "Do some sums."]
+
+
+def claude_code(model, folder, url, home):
+    """With the lines that `tokenway up` prints."""
+    _, export, command, _ = agent_lines(url.removesuffix("/v1"), model, has_key=False)
+    flags = "--allowedTools=Bash --permission-mode=default --print 'Do some sums.'"
+    script = f'{export} {CLAUDE_CODE_SWITCHES}; exec "$0"/{command} {flags}'
+    return ["sh", "-c", script, folder / "node_modules/.bin"]
 
 
 def sdk(name, mode, folder, url, home):
@@ -76,9 +94,9 @@ def calling(name, hears, *, changes_tools=False, **arguments):
     return Turn(says, hears, changes_tools)
 
 
-def commands(count):
+def commands(count, tool="exec_command", key="cmd"):
     return [
-        calling("exec_command", f"is {n * 1111}", cmd=f"echo is $(({n} * 1111))")
+        calling(tool, f"is {n * 1111}", **{key: f"echo is $(({n} * 1111))"})
         for n in range(1, count + 1)
     ]
 
@@ -108,6 +126,16 @@ AGENTS = {
     "codex-code-mode": Agent(
         partial(codex, "gpt-6.2-sol"), [*programs(9), DONE], "The sums are done."
     ),
+    # With its own models' names, Claude Code puts more system messages among the others.
+    **{
+        name: Agent(
+            partial(claude_code, model),
+            [*commands(9, "Bash", "command"), DONE],
+            "The sums are done.",
+            only_appends=True,
+        )
+        for name, model in [("claude-code", "tiny"), ("claude-code-opus", "opus")]
+    },
     **{
         f"{name}-{mode}": Agent(
             partial(sdk, name, mode), [*PRODUCTS, Turn('{"last": 9999}')], "last=9999"

@@ -2,7 +2,7 @@
 
 The first run installs the agents in --folder, with npm and uv. After that, all is on loopback:
 their tracing, analytics and update checks are off, and a proxy counts any request for another host.
-Codex runs the script's commands, which only print and write in a temporary folder.
+Codex and Claude Code run the script's commands, which only print and write in a temporary folder.
 """
 
 import argparse
@@ -54,6 +54,11 @@ class Play:
         for number, (turn, (before, after)) in enumerate(pairs, 1):
             if after.count(turn.hears) <= before.count(turn.hears):
                 yield f"turn {number} did not bring {turn.hears!r}, but …{after[-400:]!r}"
+
+    def rewrites(self):
+        for number, (before, after) in enumerate(pairwise(map(self._text, self.prompts)), 2):
+            if not after.startswith(before):
+                yield f"the prompt of turn {number} does not begin with the one before it"
 
     def hits(self):
         """For each later turn, the share of the prompt before it that the worker had cached."""
@@ -134,6 +139,7 @@ async def check(arguments, scratch):
             play.begin(AGENTS[name].turns)
             faults = await run_agent(AGENTS[name], router.url, arguments.folder, home)
             faults += play.faults()
+            faults += play.rewrites() if AGENTS[name].only_appends else ()
             hit, tokens = min(play.hits(), default=0), len(play.prompts[-1]) if play.prompts else 0
             if hit < LEAST_HIT:
                 faults.append(f"a turn found less than {LEAST_HIT:.0%} of the one before it cached")
