@@ -1,6 +1,6 @@
 """Plain PyTorch in place of the compiled operators that only vLLM's CPU build has.
 
-Each has its name in `vllm._cpu_ops`. They cover one dense model without speculation.
+Each has its name in `vllm._cpu_ops`. They cover dense models without speculation.
 """
 
 from itertools import pairwise
@@ -44,6 +44,18 @@ def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
     for row, (slot, start, end) in enumerate(_spans(slots, starts)):
         lengths[row] = computed[slot] + end - start
         positions[start:end] = torch.arange(computed[slot], lengths[row])
+
+
+def prepare_mrope_positions_cpu(
+    positions, prompts, shifts, slots, starts, prompt_lengths, computed
+):
+    axes = len(positions)
+    for slot, start, end in _spans(slots, starts):
+        at = computed[slot] + torch.arange(end - start)
+        if computed[slot] < prompt_lengths[slot]:
+            positions[:, start:end] = prompts[axes * slot : axes * (slot + 1), at]
+        else:
+            positions[:, start:end] = at + shifts[slot]
 
 
 def combine_sampled_and_draft_tokens_cpu(
