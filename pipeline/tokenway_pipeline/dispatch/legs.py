@@ -101,6 +101,8 @@ class SampleLeg(RunningLeg):
 
     def on_prompt_length(self, tokens: int) -> None:
         try:
+            if 0 < tokens <= len(self._request.prompt_ids):  # As a model for text alone would.
+                raise WorkerError(400, "the worker did not read the request's images")
             if tokens:
                 self._sink.prompt_length(tokens)
         except WorkerError as error:

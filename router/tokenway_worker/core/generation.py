@@ -31,8 +31,8 @@ class Generation:
 
         # An engine may change these while it admits the request.
         self.rank = 0
-        self.prompt_tokens = len(job.prompt)
-        """With its images expanded."""
+        self.prompt_tokens = 0 if job.images else len(job.prompt)
+        """With its images expanded, and 0 until they are."""
         self.on_halt: Callable[[], None] | None = None
         self.budget = 1 if self.role == "prefill" else card.context_length - len(job.prompt)
         if job.stopping.max_new_tokens is not None:

@@ -113,6 +113,15 @@ async def test_a_worker_that_sizes_images_otherwise_does_not_take_over(start, vi
     assert len("".join(event["choices"][0]["delta"]["content"] for event in events)) == 3
 
 
+async def test_a_worker_that_ignores_the_images_does_not_answer(start, vision_model):
+    cluster = await start(count=0)
+    async with vllm_worker(vision_model, mm_processor="inprocess") as worker:
+        await join(cluster, worker)
+        worker.image_tokens = 1
+        answer = await cluster.post(CHAT, asking(image(url_of(1))))
+    assert (answer.status, "did not read" in answer.error["message"]) == (400, True)
+
+
 async def test_vllm_gets_media_references(start, vision_model, layout):
     """Of two single workers, the first has no processor."""
     cluster, is_pair = await start(layout, count=0), layout == "pair"
