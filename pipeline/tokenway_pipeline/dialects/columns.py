@@ -1,19 +1,24 @@
 """What the writers of JSON replies share: columns that grow, and the names of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
+from typing import TypeVar
 
 from msgspec import Raw, Struct
 
-from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.base.json import encode, lazy_array
+from tokenway_pipeline.base.lazy_bytes import PIECE_BYTES, LazyBytes, cut
 from tokenway_pipeline.model.tokenizer import Tokenizer, TokenTable
 from tokenway_pipeline.ports.engine import Logprobs
 
 # What OpenAI writes for a token that cannot occur, since JSON has no infinity.
 LOWEST_LOGPROB = -9999.0
 DONE = b"data: [DONE]\n\n"
+_MOST_SAMPLES_AT_ONCE = 64
+
+T = TypeVar("T")
 
 
 class JsonColumn:
@@ -30,11 +35,27 @@ class JsonColumn:
             self._buffer[-1:] = self._separator if len(self._buffer) > 2 else b""
             self._buffer += memoryview(encode(items))[1:]
 
-    def take(self, *, keep: bool = False) -> Raw:
+    def take(self, *, keep: bool = False) -> Raw | LazyBytes:
+        if len(self._buffer) > PIECE_BYTES:
+            return self._take_lazily(keep)
         taken = Raw(bytes(self._buffer))
         if not keep:
             del self._buffer[1:-1]
         return taken
+
+    def _take_lazily(self, keep: bool) -> LazyBytes:
+        """What comes later changes only the last byte, so nothing need be copied now."""
+        buffer = self._buffer
+        if not keep:
+            self._buffer = buffer[:1] + buffer[-1:]
+        return LazyBytes(cut(buffer, len(buffer) - 1), [bytes(buffer[-1:])])
+
+
+def one_for_each(samples: Sequence[T], write: Callable[[T], object]) -> list[object] | LazyBytes:
+    """The array of a whole reply's samples. Those of a large batch are written as they are sent."""
+    if len(samples) <= _MOST_SAMPLES_AT_ONCE:
+        return list(map(write, samples))
+    return lazy_array([write(sample)] for sample in samples)
 
 
 @dataclass(frozen=True, slots=True)

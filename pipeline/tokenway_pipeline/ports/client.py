@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from tokenway_pipeline.base.lazy_bytes import ReplyBytes
+
 
 class Client(Protocol):
     """The way back to whoever asked. Nothing is sent before the first `send` or `stream`."""
@@ -16,10 +18,10 @@ class Client(Protocol):
     def send(self, body: bytes | Iterator[bytes], length: int | None = None) -> None:
         """Answer with one whole body. A large one comes in pieces, which are read later."""
 
-    def stream(self, events: bytes) -> bool:
+    def stream(self, events: ReplyBytes) -> bool:
         """Write server-sent events. False means that the client is not keeping up."""
 
-    def end_stream(self, events: bytes) -> None:
+    def end_stream(self, events: ReplyBytes) -> None:
         """Write the last events."""
 
     def fail_stream(self, events: bytes) -> None:

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Self
 
 from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.lazy_bytes import LazyBytes, ReplyBytes
 from tokenway_pipeline.base.trace_context import read_trace_context
 from tokenway_pipeline.ports.client import Client
 from tokenway_pipeline.ports.observer import Observer
@@ -33,7 +34,7 @@ class Reply:
         self._answer = prepared.answer
         self._has_first_token = self._is_left_to_the_worker = False
         self._open_samples = len(prepared.jobs)
-        self._last_events = b""
+        self._last_events: ReplyBytes = b""
         self._mismatches: set[str] = set()
         client.begin(prepared.id, prepared.warnings, is_stream=prepared.stream)
 
@@ -50,7 +51,8 @@ class Reply:
         if self.is_stream:
             self.client.end_stream(self._last_events + self._writer.closing_events())
         else:
-            self.client.send(self._writer.body())
+            body = self._writer.body()
+            self.client.send(body.pieces() if isinstance(body, LazyBytes) else body)
 
     def placed(self, placement: Placement) -> None:
         if self._explains:
@@ -64,7 +66,7 @@ class Reply:
         self._writer.samples[sample.index] = writer
         return writer
 
-    def end_sample(self, events: bytes) -> None:
+    def end_sample(self, events: ReplyBytes) -> None:
         """The last sample's events go out in one write with the stream's own ending."""
         self._open_samples -= 1
         if self._open_samples:

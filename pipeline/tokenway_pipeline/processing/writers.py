@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.lazy_bytes import ReplyBytes
 from tokenway_pipeline.model.formats import Content, Piece
 from tokenway_pipeline.ports.engine import Finish, Logprobs, Rows, VersionSpan
 from tokenway_pipeline.preparation.prepared import Sample
@@ -36,7 +37,7 @@ class SampleWriter(ABC):
 
     def add_as_events(
         self, pieces: Sequence[Piece], ids: list[int], logprobs: Logprobs | None
-    ) -> bytes:
+    ) -> ReplyBytes:
         """Called for each token of a stream, so a writer may have a shorter way."""
         self.add(pieces, ids, logprobs)
         return self.events()
@@ -76,7 +77,7 @@ class SampleWriter(ABC):
         ]
 
     @abstractmethod
-    def events(self) -> bytes:
+    def events(self) -> ReplyBytes:
         """The stream's bytes for what was added since the last call. Can be empty.
 
         Once it gives any, the sample cannot start afresh. So opening events wait for this call.
@@ -118,10 +119,10 @@ class ReplyWriter(ABC, Generic[WriterT]):
     def sample_writer(self, sample: Sample) -> WriterT: ...
 
     @abstractmethod
-    def body(self) -> bytes:
+    def body(self) -> ReplyBytes:
         """The whole reply."""
 
-    def closing_events(self) -> bytes:
+    def closing_events(self) -> ReplyBytes:
         """What follows the last sample's events."""
         return b""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.base.ids import new_id
+from tokenway_pipeline.base.lazy_bytes import in_multiples
 
 TENSOR_KEYS = ("routed_experts", "indexer_topk")
 _OPENING = re.compile(rb'"(?:routed_experts|indexer_topk)"\s*:\s*"')
@@ -25,7 +26,7 @@ class Tensor:
         return sum(map(len, self.pieces)) // 4 * 3 - padding
 
     def decoded(self, skip: int = 0) -> Iterator[bytes]:
-        for aligned in _in_multiples(self.pieces, 4):
+        for aligned in in_multiples(self.pieces, 4):
             data = a2b_base64(aligned)
             yield data[skip:]
             skip = max(0, skip - len(data))
@@ -87,15 +88,5 @@ def _encoded(parts: Parts) -> Iterator[bytes]:
         yield from parts[0][0].pieces
         return
     data = (chunk for tensor, skip in parts for chunk in tensor.decoded(skip))
-    for aligned in _in_multiples(data, 3):
+    for aligned in in_multiples(data, 3):
         yield b2a_base64(aligned, newline=False)
-
-
-def _in_multiples(pieces: Iterable[bytes], unit: int) -> Iterator[bytes]:
-    rest = b""
-    for piece in pieces:
-        piece = rest + piece
-        cut = len(piece) - len(piece) % unit
-        rest = piece[cut:]
-        yield piece[:cut]
-    yield rest

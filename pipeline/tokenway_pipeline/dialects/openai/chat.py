@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.base.lazy_bytes import ReplyBytes
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.dialects.columns import JsonColumn, LogprobEntry, logprob_entries
 from tokenway_pipeline.dialects.dialect import Dialect
@@ -137,7 +138,7 @@ class ChatChoice(OpenAIChoice):
 
     def add_as_events(
         self, pieces: Sequence[Piece], ids: list[int], logprobs: Logprobs | None
-    ) -> bytes:
+    ) -> ReplyBytes:
         """Text alone, once the stream has opened, need not be gathered first."""
         if self._is_open and logprobs is None and not self._gathers:
             return self._piece_events(pieces)

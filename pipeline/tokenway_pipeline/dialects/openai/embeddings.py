@@ -10,8 +10,10 @@ from pydantic import Field
 
 from tokenway_pipeline.base.errors import FieldError, TokenwayError
 from tokenway_pipeline.base.ids import new_id
-from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.base.json import encode, encode_lazily
+from tokenway_pipeline.base.lazy_bytes import ReplyBytes
 from tokenway_pipeline.base.records import Record
+from tokenway_pipeline.dialects.columns import one_for_each
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.dialects.sglang.generate import sample_ids
 from tokenway_pipeline.model import Model
@@ -127,6 +129,9 @@ class VectorWriter(SampleWriter):
         # Encoded one by one, so that a large batch never holds up other clients' tokens.
         self.vector = Raw(encode(packed or vector))
 
+    def whole(self) -> dict[str, Any]:
+        return {"object": "embedding", "index": self.sample.index, "embedding": self.vector}
+
 
 class EmbeddingsReply(ReplyWriter[VectorWriter]):
     def __init__(self, form: EmbeddingForm) -> None:
@@ -136,19 +141,16 @@ class EmbeddingsReply(ReplyWriter[VectorWriter]):
     def sample_writer(self, sample: Sample) -> VectorWriter:
         return VectorWriter(sample, self._form)
 
-    def body(self) -> bytes:
+    def body(self) -> ReplyBytes:
         choices = self.in_order()
         tokens = sum(len(choice.sample.prompt_ids) for choice in choices)
         reply = {
             "object": "list",
-            "data": [
-                {"object": "embedding", "index": index, "embedding": choice.vector}
-                for index, choice in enumerate(choices)
-            ],
+            "data": one_for_each(choices, VectorWriter.whole),
             "model": self._form.model,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
-        return encode(reply)
+        return encode_lazily(reply)
 
 
 def _shortened(vector: Sequence[float], dimensions: int) -> Sequence[float]:

@@ -5,8 +5,9 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from tokenway_pipeline.base.json import encode, sse
-from tokenway_pipeline.dialects.columns import DONE
+from tokenway_pipeline.base.json import encode, encode_lazily, sse_lazily
+from tokenway_pipeline.base.lazy_bytes import ReplyBytes
+from tokenway_pipeline.dialects.columns import DONE, one_for_each
 from tokenway_pipeline.dialects.openai.schemas import OpenAIRequest, StreamOptions
 from tokenway_pipeline.dialects.sglang.meta_info import (
     MetaColumns,
@@ -117,8 +118,8 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
     def sample_writer(self, sample: Sample) -> OpenAIChoice:
         return self._choice(sample, self._envelope)
 
-    def body(self) -> bytes:
-        choices = [choice.whole() for choice in self.in_order()]
+    def body(self) -> ReplyBytes:
+        choices = one_for_each(self.in_order(), lambda choice: choice.whole())
         reply = {
             **self._envelope.fields,
             "choices": choices,
@@ -126,7 +127,7 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
             "metadata": self._metadata(),
             **self._sglext(),
         }
-        return encode(reply)
+        return encode_lazily(reply)
 
     def _metadata(self) -> dict[str, Any]:
         first = self.samples[0]
@@ -135,11 +136,12 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
             metadata["weight_versions"] = spans
         return metadata
 
-    def closing_events(self) -> bytes:
+    def closing_events(self) -> ReplyBytes:
         usage = {"usage": self._usage()} if self._envelope.include_usage else {}
-        closing = (fields for fields in (self._sglext(), usage) if fields)
-        events = [sse({**self._envelope.fields, "choices": [], **fields}) for fields in closing]
-        return b"".join([*events, DONE])
+        events: ReplyBytes = b""
+        for fields in filter(None, (self._sglext(), usage)):
+            events += sse_lazily({**self._envelope.fields, "choices": [], **fields})
+        return events + DONE
 
     def _sglext(self) -> dict[str, Any]:
         """As in SGLang: the first choice's rows, unless each choice has its own `meta_info`."""

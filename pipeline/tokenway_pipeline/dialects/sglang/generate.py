@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.ids import new_id
-from tokenway_pipeline.base.json import encode, sse
+from tokenway_pipeline.base.json import encode, encode_lazily, sse, sse_lazily
+from tokenway_pipeline.base.lazy_bytes import ReplyBytes
 from tokenway_pipeline.base.records import Record, replace
-from tokenway_pipeline.dialects.columns import DONE, JsonColumn
+from tokenway_pipeline.dialects.columns import DONE, JsonColumn, one_for_each
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.dialects.sglang.meta_info import (
     MetaColumns,
@@ -256,14 +257,14 @@ class GenerateWriter(MetaInfoWriter):
         if logprobs is not None:
             self._meta.add(logprobs)
 
-    def events(self) -> bytes:
+    def events(self) -> ReplyBytes:
         if not self._has_news and self.finish is None:
             return b""
         self._has_news = False
         response = self.take(keep=not self._form.incremental)
         if self._form.as_array:
             response["index"] = self.sample.index
-        return sse(response)
+        return sse_lazily(response)
 
     def take(self, *, keep: bool) -> dict[str, Any]:
         response: dict[str, Any] = {
@@ -285,9 +286,10 @@ class GenerateReply(ReplyWriter[GenerateWriter]):
     def sample_writer(self, sample: Sample) -> GenerateWriter:
         return GenerateWriter(sample, self._form, self._arrived)
 
-    def body(self) -> bytes:
-        responses = [writer.take(keep=False) for writer in self.in_order()]
-        return encode(responses if self._form.as_array else responses[0])
+    def body(self) -> ReplyBytes:
+        if not self._form.as_array:
+            return encode_lazily(self.samples[0].take(keep=False))
+        return encode_lazily(one_for_each(self.in_order(), lambda one: one.take(keep=False)))
 
     def closing_events(self) -> bytes:
         return DONE

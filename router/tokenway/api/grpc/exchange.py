@@ -14,6 +14,7 @@ from tokenway.api.warnings import shown_warnings
 from tokenway.observability.logs import REQUEST_ID_HEADER
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.lazy_bytes import LazyBytes, ReplyBytes
 
 _QUICK_BYTES = 1 << 16
 _FIRST_CHOICE_ONLY = "n: an http:// worker streams the rows of the first choice alone, and flat"
@@ -56,16 +57,16 @@ class GrpcExchange:
     def comment_if_idle(self) -> None:
         """gRPC's pings keep a connection alive."""
 
-    def stream(self, events: bytes) -> bool:
+    def stream(self, events: ReplyBytes) -> bool:
         if not self._is_stream:
             raise TokenwayError(502, "the worker streamed a reply that was asked for whole")
         if self._is_own():
             self._queue.put(events)
         else:
-            self._put(self._relayed_reply().chunks(events))
+            self._put(self._relayed_reply().chunks(bytes(events)))
         return self._queue.has_room
 
-    def end_stream(self, events: bytes) -> None:
+    def end_stream(self, events: ReplyBytes) -> None:
         self.stream(events)
 
     def fail_stream(self, events: bytes) -> None:
@@ -93,8 +94,8 @@ class GrpcExchange:
     async def _complete(self) -> None:
         body, self._body = self._body, None
         if self._is_own():
-            if isinstance(body, bytes):
-                self._queue.put(body)
+            if body is not None:
+                self._queue.put(body if isinstance(body, bytes) else LazyBytes(body))
         elif body is None:
             self._put(self._relayed_reply().closing_chunks())
         else:
@@ -142,7 +143,7 @@ _HIGH_WATER_BYTES = 1 << 16
 class MessageQueue:
     def __init__(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         self._write = write
-        self._messages: deque[bytes] = deque()
+        self._messages: deque[ReplyBytes] = deque()
         self._bytes = 0
         self._writer: asyncio.Task[None] | None = None
         self._waiting: list[Callable[[], None]] = []
@@ -152,7 +153,7 @@ class MessageQueue:
     def has_room(self) -> bool:
         return self._bytes < _HIGH_WATER_BYTES
 
-    def put(self, message: bytes) -> None:
+    def put(self, message: ReplyBytes) -> None:
         if not self._is_closed:
             self._messages.append(message)
             self._bytes += len(message)
@@ -173,7 +174,9 @@ class MessageQueue:
     async def _write_all(self) -> None:
         try:
             while self._messages:
-                await self._write(self._messages[0])
+                if isinstance(message := self._messages[0], LazyBytes):
+                    message = await asyncio.to_thread(bytes, message)
+                await self._write(message)
                 self._bytes -= len(self._messages.popleft())
         except grpc.aio.BaseError:  # The client has left, so the call is about to be cancelled.
             self._is_closed = True

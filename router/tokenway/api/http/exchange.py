@@ -1,6 +1,5 @@
 """One HTTP request and its reply: the pipeline's way back to its client."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +7,14 @@ from aiohttp import HttpVersion11, web
 
 from tokenway.aiohttp_internals import body_if_arrived, write_state
 from tokenway.api.http.bodies import as_client_error, error_response
-from tokenway.api.http.wire import Wire, WriteBatch, send_whole
+from tokenway.api.http.wire import Wire, WriteBatch, in_turns, send_whole
 from tokenway.api.warnings import warning_headers
 from tokenway.observability.logs import REQUEST_ID_HEADER
 from tokenway_pipeline.base.errors import RelayedError, TokenwayError
+from tokenway_pipeline.base.lazy_bytes import ReplyBytes
 from tokenway_pipeline.dialects.dialect import Dialect
 
 _ONE_WRITE_BYTES = 1 << 20
-_TURN_BYTES = 1 << 20
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -49,7 +48,7 @@ class HttpExchange:
         self._length: int | None = None
         self._wire: Wire | None = None  # set once a stream has begun
         self._idle_rounds: int | None = None  # None unless a stream is expected
-        self._last_events = b""
+        self._last_events: ReplyBytes = b""
 
     def identify(self, request_id: str) -> None:
         self._headers[REQUEST_ID_HEADER] = request_id
@@ -77,11 +76,11 @@ class HttpExchange:
         self._body = b"".join(body) if is_small else body  # type: ignore[arg-type]
         self._length = length
 
-    def stream(self, events: bytes) -> bool:
+    def stream(self, events: ReplyBytes) -> bool:
         self._idle_rounds = 0
         return (self._wire or self._open_stream()).write(events)
 
-    def end_stream(self, events: bytes) -> None:
+    def end_stream(self, events: ReplyBytes) -> None:
         self._last_events = events
         self._wire = self._wire or self._open_stream()
 
@@ -101,7 +100,7 @@ class HttpExchange:
         """End the exchange. Once a stream has begun, an error is its last event."""
         self._idle_rounds = None
         if self._wire is not None:
-            return self._wire.close(self._closing_events(error))
+            return await self._wire.close(self._closing_events(error))
         if error is not None:
             return error_response(error, self._headers, self.dialect)
         if not isinstance(self._body, bytes):
@@ -114,7 +113,7 @@ class HttpExchange:
         self._wire = Wire(self._request, self._headers | _STREAM_HEADERS, self._batch)
         return self._wire
 
-    def _closing_events(self, error: TokenwayError | None) -> bytes:
+    def _closing_events(self, error: TokenwayError | None) -> ReplyBytes:
         if isinstance(error, RelayedError):
             words = error.content.decode(errors="replace")
             error = TokenwayError(error.status, words, code=error.code)
@@ -131,13 +130,8 @@ class HttpExchange:
         response.content_length = self._length
         await response.prepare(self._request)
         try:
-            in_this_turn = 0
-            for piece in filter(None, pieces):
+            async for piece in in_turns(pieces):
                 await response.write(piece)
-                in_this_turn += len(piece)
-                if in_this_turn > _TURN_BYTES:
-                    in_this_turn = 0
-                    await asyncio.sleep(0)  # A client that reads fast must not hold up the others.
         except (ConnectionError, ValueError):  # The client left, or a tensor could not be decoded.
             if self._request.transport is not None:
                 self._request.transport.abort()

@@ -2,9 +2,10 @@
 
 import asyncio
 import fcntl
+import logging
 import termios
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from email.utils import formatdate
 from functools import lru_cache
@@ -12,11 +13,19 @@ from functools import lru_cache
 from aiohttp import HttpVersion11, web
 
 from tokenway.aiohttp_internals import AlreadySent, until_drained, write_state
+from tokenway_pipeline.base.lazy_bytes import LazyBytes, ReplyBytes
 
 # Events are held only until the loop has dealt with what it read, and never more than this.
 _MOST_UNSENT_BYTES = 1 << 16
 _POLL_SECONDS = 0.02
+_TURN_SECONDS = 0.002
 _NO_BYTES = bytes(4)
+
+logger = logging.getLogger(__name__)
+
+
+class _Behind:
+    writing_paused = True
 
 
 class WriteBatch:
@@ -51,6 +60,7 @@ class Wire:
         "_drain",
         "_head",
         "_request",
+        "_sending",
         "_transport",
         "_unsent",
         "_waiting",
@@ -65,11 +75,12 @@ class Wire:
         self._chunked = request.version >= HttpVersion11
         framing = {"Transfer-Encoding": "chunked"} if self._chunked else {}
         self._head = _head({**headers, **framing}, _stays_open(request))
-        self._unsent = b""
+        self._unsent: ReplyBytes = b""
+        self._sending: asyncio.Task[None] | None = None  # set while a long event is being sent
         self._waiting: list[Callable[[], None]] = []
         self._drain: asyncio.Task[None] | None = None
 
-    def write(self, events: bytes) -> bool:
+    def write(self, events: ReplyBytes) -> bool:
         """False means that the client is not keeping up."""
         if not self._unsent:
             self._batch.add(self)
@@ -80,6 +91,11 @@ class Wire:
 
     def flush(self, ending: bytes = b"") -> None:
         events, transport = self._unsent, self._transport
+        if not isinstance(events, bytes):
+            if self._sending is None:
+                self._write_state = _Behind()
+                self._sending = asyncio.create_task(self._send_long_events())
+            return
         if self._chunked and events:
             data = b"%b%x\r\n%b\r\n%b" % (self._head, len(events), events, ending)
         else:
@@ -88,10 +104,35 @@ class Wire:
         if data and transport is not None and not transport.is_closing():
             transport.write(data)
 
-    def close(self, events: bytes) -> web.StreamResponse:
+    async def _send_long_events(self) -> None:
+        """What is written meanwhile adds itself to `_unsent`, which stays lazy until the end."""
+        transport = self._transport
+        try:
+            while isinstance(self._unsent, LazyBytes) and self._unsent.parts:
+                pieces, self._unsent = self._unsent.pieces(), LazyBytes()
+                async for piece in in_turns(pieces):
+                    if transport is None or transport.is_closing():
+                        return
+                    waiting, self._unsent = self._unsent, piece
+                    self.flush()
+                    self._unsent = waiting
+                    await until_drained(self._request)
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                logger.exception("%s failed", self._request.path)
+            if transport is not None:
+                transport.abort()
+        finally:
+            self._unsent, self._sending, self._write_state = b"", None, write_state(self._request)
+
+    async def close(self, events: ReplyBytes) -> web.StreamResponse:
         if self._drain is not None:
             self._drain.cancel()
         self._unsent += events
+        if not isinstance(self._unsent, bytes):
+            self.flush()
+            assert self._sending is not None
+            await self._sending
         self.flush(b"0\r\n\r\n" if self._chunked else b"")
         return _SENT[_stays_open(self._request)]
 
@@ -101,11 +142,30 @@ class Wire:
         self._waiting.append(callback)
 
     async def _call_when_drained(self) -> None:
+        if self._sending is not None:
+            await asyncio.wait([self._sending])
         with suppress(ConnectionError):
             await until_drained(self._request)
         waiting, self._waiting = self._waiting, []
         for callback in waiting:
             callback()
+
+
+async def in_turns(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Joins short pieces, and lets the loop turn, so that a fast reader holds up nobody."""
+    held: list[bytes] = []
+    size, began = 0, time.perf_counter()
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        if size > _MOST_UNSENT_BYTES:
+            yield b"".join(held)
+            held, size = [], 0
+        if time.perf_counter() - began > _TURN_SECONDS:
+            await asyncio.sleep(0)
+            began = time.perf_counter()
+    if size:
+        yield b"".join(held)
 
 
 def send_whole(request: web.Request, headers: dict[str, str], body: bytes) -> web.StreamResponse:

@@ -1,0 +1,65 @@
+"""Output that is too long to make, or even to copy, in one turn of the event loop."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, tee
+from typing import TypeAlias
+
+PIECE_BYTES = 1 << 18
+# Writing this many numbers takes a few milliseconds.
+PIECE_NUMBERS = 8192
+
+
+class LazyBytes:
+    """Its pieces are made as a door sends them, and only once. It adds to bytes like bytes."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, *parts: Iterable[bytes]) -> None:
+        self.parts = parts
+
+    def pieces(self) -> Iterator[bytes]:
+        return chain.from_iterable(self.parts)
+
+    def copy(self) -> "LazyBytes":
+        """The two share each piece, which is kept until both have given it."""
+        own, other = tee(self.pieces())
+        self.parts = (own,)
+        return LazyBytes(other)
+
+    def __add__(self, other: "ReplyBytes") -> "LazyBytes":
+        return LazyBytes(*self.parts, *(other.parts if isinstance(other, LazyBytes) else [[other]]))
+
+    def __radd__(self, other: bytes) -> "LazyBytes":
+        return LazyBytes([other], *self.parts)
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.pieces())
+
+    def __len__(self) -> int:
+        """At a guess. A check for a full buffer then finds it, and a token needs no other check."""
+        return PIECE_BYTES
+
+
+ReplyBytes: TypeAlias = bytes | LazyBytes
+
+
+def slices(count: int, numbers_each: int = 1) -> Iterator[slice]:
+    """Cuts `count` items into runs that are quick to write."""
+    step = max(1, PIECE_NUMBERS // max(1, numbers_each))
+    return (slice(start, min(count, start + step)) for start in range(0, count, step))
+
+
+def cut(data: bytes | bytearray | memoryview, end: int) -> Iterator[bytes]:
+    for start in range(0, end, PIECE_BYTES):
+        yield bytes(data[start : min(end, start + PIECE_BYTES)])
+
+
+def in_multiples(pieces: Iterable[bytes], unit: int) -> Iterator[bytes]:
+    """The same bytes, cut where base64 can be."""
+    rest = b""
+    for piece in pieces:
+        piece = rest + piece
+        end = len(piece) - len(piece) % unit
+        rest = piece[end:]
+        yield piece[:end]
+    yield rest
