@@ -72,8 +72,16 @@ async def read_resources(router: Server, simulators: Sequence[Server]) -> Resour
         load=sum(worker["load"] for worker in await list_workers(router)),
         tasks=await read_metric(router, "tokenway_tasks"),
         sockets=sockets,
-        on_workers=sum([await open_requests(each) for each in simulators]),
+        on_workers=sum([await _open_requests(each) for each in simulators]),
     )
+
+
+async def _open_requests(simulator: Server) -> int:
+    if not simulator.url.startswith("http"):
+        return await open_requests(simulator)
+    async with aiohttp.request("GET", f"{simulator.url}/v1/loads") as response:
+        ranks = (await response.json())["loads"]
+    return sum(rank["num_running_reqs"] + rank["num_waiting_reqs"] for rank in ranks)
 
 
 async def idle_resources(router: Server, simulators: Sequence[Server]) -> Resources:
