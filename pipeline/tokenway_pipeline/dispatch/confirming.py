@@ -37,7 +37,9 @@ async def is_confirmed(
                 else StallError(patience)
             )
             error.worker_urls.append(worker.url)
-            health.failed(trial=health.begin_request())
+            # They are one trial, too. Each would otherwise double the worker's time out of service.
+            is_due = health.may_take_trial(despite_probes=True)
+            health.failed(trial=is_due and health.begin_request())
             raise error from None
     job = placement.job
     return all(worker in job.pool.workers and fits(job, worker) for worker in placement.workers)

@@ -1,9 +1,12 @@
 import asyncio
+import math
 
 import pytest
 
 from tests.support.clusters import control
 from tests.support.simulators import Fault, simulator, until
+from tokenway_pipeline.dispatch.confirming import is_confirmed
+from tokenway_pipeline.selection.placement import Placement
 
 SHORT = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
 EAGER = {"health_check_interval_secs": 0.02, "policy": "round_robin"}
@@ -91,6 +94,19 @@ async def test_failed_requests_eject_for_a_growing_pause_and_a_trial_restores(st
     while not is_healthy(cluster, flaky):
         await cluster.whole("/generate", SHORT)
     assert flaky.tokens_generated == 2
+
+
+async def test_requests_that_wait_for_one_answer_are_one_trial(start, protocol):
+    flags = {"cb_failure_threshold": 1, "cb_timeout_duration_secs": 0.5}
+    cluster = await start(sim={"protocol": protocol}, **flags)
+    registry = cluster.router.registry
+    worker = registry.members[0].worker
+    await cluster.worker.stop()
+    waiting = [is_confirmed(Placement(None, (worker,)), math.inf, registry, 5) for _ in range(8)]
+    errors = await asyncio.gather(*waiting, return_exceptions=True)
+    assert all(error.worker_urls == [worker.url] for error in errors)
+    # Eight trials would keep it out for 16 s.
+    await until(lambda: worker.health.may_take_trial(despite_probes=True))
 
 
 async def test_a_worker_that_comes_back_is_read_anew(start, tiny_model, protocol):
