@@ -7,9 +7,11 @@ from base64 import b64decode
 
 import pytest
 
+from tests.pipeline.dialects.chat.support import MARKERS, TAGGED_CALL, TEMPLATE, TOOLS, saying
 from tests.support.clusters import CHAT, HELLO, control
 from tests.support.replies import without_varying
 from tests.support.simulators import Fault, read_output
+from tests.support.tiny_model import write_tiny_model
 from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.run import Pipeline
@@ -113,6 +115,23 @@ async def test_a_chat_carries_the_defaults_that_the_engine_would_give_it(
     assert last_body(cluster.worker)["sampling_params"]["temperature"] == temperature
     await cluster.whole("/generate", generate())
     assert last_body(cluster.worker)["sampling_params"]["temperature"] == 1.0
+
+
+async def test_the_routers_parsers_serve_each_api(start_tokens, layout, tmp_path):
+    model = write_tiny_model(tmp_path, template=TEMPLATE, extra_special=MARKERS)
+    cluster = await start_tokens(layout, model=model)
+    script, tool = saying(cluster, TAGGED_CALL), TOOLS[0]["function"]
+    chat = await cluster.whole(CHAT, {"messages": HELLO, "tools": TOOLS, **script})
+    [call] = chat["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": "Tromsø"}
+    tools = [{"name": tool["name"], "input_schema": tool["parameters"]}]
+    body = {"messages": HELLO, "tools": tools, "max_tokens": 200, **script}
+    assert (await cluster.whole("/v1/messages", body))["content"][-1]["input"] == {"city": "Tromsø"}
+    body = {"input": "Hello", "tools": [{"type": "function", **tool}], **script}
+    response = await cluster.whole("/v1/responses", body)
+    assert response["output"][-1]["arguments"] == call["function"]["arguments"]
+    assert (await cluster.get(f"/v1/responses/{response['id']}")).json == response
+    assert all("input_ids" in json.loads(body) for body in cluster.worker.bodies)
 
 
 async def test_an_adapter_a_rank_and_a_salt_reach_the_worker(start_tokens):
