@@ -70,10 +70,9 @@ def _items(runs: Iterable[Sequence[object]]) -> Iterator[bytes]:
     for run in filter(None, runs):
         if isinstance(text := encode_lazily(run), bytes):
             yield comma + text[1:-1]
-        else:
-            for item in run:
-                yield from (LazyBytes([comma]) + encode_lazily(item)).pieces()
-                comma = b","
+        else:  # Its first and last parts are plain text, which holds the brackets.
+            [opening], *inside, [closing] = text.parts
+            yield from LazyBytes([comma + opening[1:]], *inside, [closing[:-1]]).pieces()
         comma = b","
 
 

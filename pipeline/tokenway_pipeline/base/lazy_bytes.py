@@ -1,12 +1,14 @@
 """Output that is too long to make, or even to copy, in one turn of the event loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, tee
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 PIECE_BYTES = 1 << 18
 # Writing this many numbers takes a few milliseconds.
 PIECE_NUMBERS = 8192
+
+T = TypeVar("T")
 
 
 class LazyBytes:
@@ -41,6 +43,38 @@ class LazyBytes:
 
 
 ReplyBytes: TypeAlias = bytes | LazyBytes
+
+
+class LazyColumn(Sequence[T]):
+    """Entries that stay in the worker's message until a slice of them is asked for."""
+
+    def __init__(self, count: int, read: Callable[[slice], list[T]], first: list[T]) -> None:
+        self._count, self._read, self._first = count, read, first
+
+    def __len__(self) -> int:
+        return len(self._first) + self._count
+
+    def __getitem__(self, at: Any) -> Any:
+        places, before = range(len(self))[at], len(self._first)
+        if isinstance(places, int):
+            return self[places : places + 1][0]
+        rest = slice(max(0, places.start - before), max(0, places.stop - before))
+        return self._first[places.start : places.stop] + self._read(rest)
+
+
+def read_column(
+    source: Any,
+    read: Callable[[Any], list[T]],
+    numbers_each: int = 1,
+    *,
+    first: Iterable[T] = (),
+    start: int = 0,
+) -> Sequence[T]:
+    """`first`, and then what `read` makes of `source` from `start` on. A long one is lazy."""
+    count = max(0, len(source) - start)
+    if count * numbers_each <= PIECE_NUMBERS:
+        return [*first, *read(source[start:])]
+    return LazyColumn(count, lambda at: read(source[start + at.start : start + at.stop]), [*first])
 
 
 def slices(count: int, numbers_each: int = 1) -> Iterator[slice]:

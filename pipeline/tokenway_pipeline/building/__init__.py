@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from tokenway_pipeline.base.ids import new_id
+from tokenway_pipeline.base.lazy_bytes import PIECE_NUMBERS
 from tokenway_pipeline.base.records import Record, replace
 from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
@@ -87,6 +88,8 @@ def _stream_interval(sample: Sample, stream: bool, limits: TimeLimits) -> int | 
     if sample.stops.strings:
         return 1
     in_time = limits.between_tokens / _SLOWEST_SECONDS_PER_TOKEN
+    if logprobs := sample.logprobs:  # Reading a message holds up the loop.
+        in_time = min(in_time, 2 * PIECE_NUMBERS / max(1, logprobs.top + len(logprobs.token_ids)))
     return max(1, int(min(_WHOLE_REPLY_INTERVAL, in_time)))
 
 

@@ -125,11 +125,14 @@ class EngineRequest(Record):
 
 @dataclass(slots=True)
 class Logprobs:
-    """Parallel columns, one entry for each position. A prompt's first value is None."""
+    """Parallel columns, one entry for each position. A prompt's first value is None.
+
+    A long prompt's values and rows are lazy, so read them in slices.
+    """
 
     values: Sequence[float | None]
     ids: list[int]
-    top: list[Row] = field(default_factory=list)
+    top: Sequence[Row] = field(default_factory=list)
     selected: list[Row] = field(default_factory=list)  # for `LogprobOptions.token_ids`
     masks: list[Row] = field(default_factory=list)  # for `Extras.sampling_mask`
 

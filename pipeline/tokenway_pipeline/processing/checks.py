@@ -120,7 +120,9 @@ def _join(parts: list[Rows], end: int) -> Rows | None:
         offsets = ((position - part.start) * row_bytes, (stop - part.start) * row_bytes)
         pieces.append(memoryview(part.data)[slice(*offsets)])
         position = stop
-    return Rows(start, [position - start, *row_shape], b"".join(pieces))
+    is_whole = len(pieces) == 1 and len(pieces[0]) == len(parts[0].data)  # and so needs no copy
+    data = parts[0].data if is_whole else b"".join(pieces)
+    return Rows(start, [position - start, *row_shape], data)
 
 
 def _stored_row_count(ref: Mapping[str, Any] | None, name: str) -> int | None:

@@ -41,6 +41,7 @@ class SampleSink(Sink):
         "_checks",
         "_decoder",
         "_finishes",
+        "_gathers",
         "_ids",
         "_owes_prompt",
         "_parser",
@@ -74,6 +75,7 @@ class SampleSink(Sink):
         self._finishes: dict[Role, Finish] = {}
         # Events wait while the prompt's logprobs are to come, so that the stream opens with them.
         self._owes_prompt = sample.logprobs is not None and sample.logprobs.prompt_start is not None
+        self._gathers = self._owes_prompt  # also while a cumulative stream's client is behind
         # The sample's end, when the router has found one. Later tokens are dropped.
         self.stop: Finish | None = None
 
@@ -94,7 +96,7 @@ class SampleSink(Sink):
             self._writer.cached_tokens = max(self._writer.cached_tokens, cached_tokens)
         if logprobs is not None and self._owes_prompt:
             self._writer.prompt_logprobs = logprobs
-            self._owes_prompt = False
+            self._owes_prompt = self._gathers = False
 
     def prompt_length(self, tokens: int) -> None:
         """The worker's count, which alone includes the tokens of the images."""
@@ -138,12 +140,31 @@ class SampleSink(Sink):
             writer.add((), ids, logprobs)
             return
         pieces = self._pieces_of(text)
-        if self._owes_prompt:
+        if self._gathers:
             writer.add(pieces, ids, logprobs)
         elif events := writer.add_as_events(pieces, ids, logprobs):
             self.has_shown = True
             if not self._write(events):
-                self._hold_back()
+                self._wait_for_the_client()
+
+    def _wait_for_the_client(self) -> None:
+        self._hold_back()
+        # The tokens that are already on their way would each repeat the whole output.
+        if self._writer.is_cumulative:
+            self._gathers = True
+            self.reply.client.when_drained(self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._gathers = False
+        is_open = self._writer.finish is None
+        if is_open and (events := self._writer.events()) and not self._write(events):
+            self._wait_for_the_client()
+
+    def end(self, call: Call, last_heard: float) -> None:
+        """An error can follow, and the tokens before it must not be lost."""
+        super().end(call, last_heard)
+        if self._gathers and self.has_shown and not self.has_everything():
+            self._write(self._writer.events())
 
     def new_ids(self) -> Sequence[int]:
         return self._ids[self._resumed_at :]

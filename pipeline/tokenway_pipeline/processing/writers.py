@@ -17,6 +17,8 @@ class SampleWriter(ABC):
     """Gathers one sample's output. A stream takes what is there after each chunk, and a whole
     reply takes it once, so the two cannot differ. The sink keeps the attributes current."""
 
+    is_cumulative = False  # whether each event repeats the output so far
+
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
         self.prompt_tokens = len(sample.prompt_ids)  # With images, the worker's count replaces it.

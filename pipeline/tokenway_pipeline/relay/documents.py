@@ -7,12 +7,18 @@ from typing import Any
 import msgspec
 
 from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.lazy_bytes import PIECE_BYTES
 from tokenway_pipeline.relay.events import split_events
 from tokenway_pipeline.relay.rules import RelayRules
 
 # Stands for the `sglext` of an OpenAI reply, which the engine leaves out when it has no rows.
 SGLEXT_INDEX = -1
 
+_SHORT_BYTES = 4096
+# The lists whose entries are checked or merged.
+_READ_COLUMNS = ("output_ids", "response_token_ids", "output_token_logprobs", "token_logprobs")
+_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 # The types of event that an engine sends before it knows whether it will serve the request.
 _PREAMBLE = ("response.created", "response.queued", "response.in_progress", "message_start", "ping")
@@ -45,10 +51,25 @@ class Part:
 
 
 def parse(text: bytes) -> Any:
+    """In a long text, what the router only counts or passes on stays as `Raw` JSON."""
     try:
+        if len(text) > PIECE_BYTES:
+            return _parse_outside(msgspec.Raw(text.strip()))
         return msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
         raise WorkerError(502, f"the worker's reply is not valid JSON: {error}") from None
+
+
+def _parse_outside(text: msgspec.Raw, key: str = "choices") -> Any:
+    opening = bytes(memoryview(text)[:1])
+    if len(text) <= _SHORT_BYTES or key in _READ_COLUMNS or opening not in (b"{", b"["):
+        return msgspec.json.decode(text)
+    if opening == b"{":
+        return {name: _parse_outside(value, name) for name, value in _split_object(text).items()}
+    if key.startswith("input_"):
+        return text
+    items = _split_array(text)
+    return list(map(_parse_outside, items)) if key == "choices" else items
 
 
 def parts_of(document: Any) -> list[Part]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.base.lazy_bytes import LazyBytes, ReplyBytes
 from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.relay.checks import OutputSearch, check_part
 from tokenway_pipeline.relay.cutting import outline
@@ -67,15 +68,19 @@ class Editor:
 
         return _ID.sub(restore, piece)
 
-    def edit_whole(self, pieces: list[bytes]) -> Iterator[bytes]:
+    def read_whole(self, pieces: list[bytes]) -> tuple[bytes, Any]:
+        """The reply less its tensors, as text and parsed. It may run on a thread."""
         skeleton = self._shelf.lift(pieces)
-        document = parse(skeleton)
+        return skeleton, parse(skeleton)
+
+    def edit_whole(self, skeleton: bytes, document: Any) -> Iterator[bytes]:
         if self._merger.has_sglext and isinstance(document, dict):
             document["sglext"] = document.get("sglext") or {}
         self._merge_and_check(document, whole=True)
         return self._shelf.restore(encode(document) if self.merges else skeleton)
 
     def edit_events(self, events: bytes) -> bytes:
+        """A pair's come out with labels, for `fill_in`."""
         edited: list[bytes] = []
         for event, payload in split_events(events):
             if payload is None:
@@ -96,6 +101,10 @@ class Editor:
                 edited += self._as_event(document) if self.merges else [event]
         return b"".join(edited)
 
+    def fill_in(self, events: bytes) -> ReplyBytes:
+        pieces = self._shelf.restore(events)
+        return LazyBytes(pieces) if self._shelf.is_long(events) else b"".join(pieces)
+
     def report_missing_outputs(self, *, has_rows: bool = True) -> None:
         for key, cause in self.output_search.faults():
             from_prefill = self.merges and key in self._merger.placed
@@ -111,7 +120,8 @@ class Editor:
         return self._as_event(document)
 
     def _as_event(self, document: Any) -> Iterable[bytes]:
-        return self._shelf.restore(b"data: %b\n\n" % encode(document))
+        # What was left as the worker wrote it can hold line breaks.
+        return [b"data: %b\n\n" % encode(document).replace(b"\n", b" ")]
 
     def _merge_and_check(self, document: Any, *, whole: bool) -> None:
         try:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Raw
+
 from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.processing.checks import Fault
 from tokenway_pipeline.relay.documents import SGLEXT_INDEX, Part, parts_of
@@ -33,7 +35,7 @@ class PairMerger:
             known = self._prefill.setdefault(part.index, {})
             for key, value in part.meta.items():
                 if key in TENSOR_KEYS or (key.startswith("input_") and not known.get(key)):
-                    known[key] = value
+                    known[key] = self._shelf.keep(value) if isinstance(value, Raw) else value
             if isinstance(columns := part.body.get("logprobs"), dict) and columns.get("tokens"):
                 known.setdefault("logprobs", columns)
             if part.prompt_tokens is not None:

@@ -2,9 +2,10 @@
 
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.lazy_bytes import PIECE_BYTES, ReplyBytes
 from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.relay.checks import token_counts
 from tokenway_pipeline.relay.cutting import PieceCutter
@@ -40,7 +41,7 @@ class StreamedBody:
         self.latest = (b"", b"")  # the last two writes, where the token counts are
         self._events = -relay.rules.events_without_tokens * relay.count
 
-    def take(self, events: bytes, owes_prefill: bool) -> bytes:
+    def take(self, events: bytes, owes_prefill: bool) -> ReplyBytes:
         """Gives what the client may see now."""
         reply, editor = self._reply, self._editor
         if self._preamble is not None:
@@ -67,7 +68,7 @@ class StreamedBody:
         if events:
             self.latest = (self.latest[1], events)
             self._events += events.count(b"data: {") or events.count(b"data:{")
-        return events
+        return editor.fill_in(events) if editor.merges else events
 
     def flush(self) -> bytes:
         """What follows the last whole event. Raises if the worker broke off."""
@@ -101,7 +102,17 @@ class StreamedBody:
 
 
 class WholeBody:
-    __slots__ = ("_counts", "_editor", "_head", "_pieces", "_relay", "_reply", "cutter", "flush")
+    __slots__ = (
+        "_counts",
+        "_editor",
+        "_head",
+        "_pieces",
+        "_read",
+        "_relay",
+        "_reply",
+        "cutter",
+        "flush",
+    )
 
     def __init__(
         self, relay: "RelayJob", reply: Reply, editor: Editor, head: tuple[int, Mapping[str, str]]
@@ -111,6 +122,7 @@ class WholeBody:
         self.flush = self.cutter.flush
         self._pieces: list[bytes] = []
         self._counts = [0, 0, 0]
+        self._read: tuple[int, bytes, Any] | None = None
 
     def take(self, piece: bytes, owes_prefill: bool) -> bytes:
         """The client sees nothing yet."""
@@ -118,6 +130,16 @@ class WholeBody:
         self._pieces.append(piece)
         self._editor.output_search.scan(piece)
         return b""
+
+    def is_long_to_read(self) -> bool:
+        return self._editor.parses and sum(map(len, self._pieces)) > PIECE_BYTES
+
+    def read(self) -> tuple[int, bytes, Any]:
+        """The reply's size, and what the editor makes of it."""
+        if self._read is None:
+            pieces = self._relay.rules.amend(self._relay, self._pieces)
+            self._read = sum(map(len, pieces)), *self._editor.read_whole(pieces)
+        return self._read
 
     def counts(self) -> list[int]:
         """The prompt, cached and completion tokens of a complete reply."""
@@ -127,12 +149,17 @@ class WholeBody:
     def finish(self) -> None:
         editor, client = self._editor, self._reply.client
         self._reply.note_first_token()
-        pieces, self._pieces = self._relay.rules.amend(self._relay, self._pieces), []
+        if editor.parses:
+            size, skeleton, document = self.read()
+            body = editor.edit_whole(skeleton, document)
+        else:
+            pieces = self._relay.rules.amend(self._relay, self._pieces)
+            size, body = sum(map(len, pieces)), _letting_go(pieces)
+        self._pieces, self._read = [], None
         prompt, _, completion = self._counts
-        body = editor.edit_whole(pieces) if editor.parses else _letting_go(pieces)
         editor.report_missing_outputs(has_rows=prompt + completion - 1 != self._relay.experts_start)
         client.set_head(*self._head)
-        client.send(body, None if editor.merges else sum(map(len, pieces)))
+        client.send(body, None if editor.merges else size)
 
 
 def _letting_go(pieces: list[bytes]) -> Iterator[bytes]:

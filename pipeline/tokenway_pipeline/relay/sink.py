@@ -1,10 +1,12 @@
 """Takes the bytes of an HTTP worker, or of a pair, into a streamed or a whole body."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, cast
 
 from tokenway_pipeline.base.errors import TokenwayError, WorkerError
+from tokenway_pipeline.base.lazy_bytes import PIECE_BYTES, ReplyBytes
 from tokenway_pipeline.building import Call, Leg
 from tokenway_pipeline.dispatch.attempt import Attempt
 from tokenway_pipeline.dispatch.legs import RunningLeg
@@ -37,6 +39,7 @@ class RelaySink(Sink):
         self._relay = relay
         self._stream: StreamedBody | None = None  # the body, if it is one
         self._prefill: list[bytes] = []
+        self._prefill_aborted: bool | None = None  # None until its reply is read
         self._prefill_streams = self._owes_prefill = self._is_complete = False
 
     def begin(self, call: Call, source: EngineCall) -> None:
@@ -62,12 +65,26 @@ class RelaySink(Sink):
         ):
             self._show(events)
 
+    def long_reading(self, role: Role) -> Callable[[], object] | None:
+        """Work for a thread, which `leg_finished` and `finish` would otherwise do on the loop."""
+        if role is Role.PREFILL:
+            return self._read_prefill if sum(map(len, self._prefill)) > PIECE_BYTES else None
+        if isinstance(body := self._body, WholeBody) and body.is_long_to_read():
+            body.take(body.flush(), self._owes_prefill)
+            return body.read
+        return None
+
+    def _read_prefill(self) -> bool:
+        if self._prefill_aborted is None:
+            cutter = PieceCutter()
+            pieces, self._prefill = [*map(cutter.feed, self._prefill), cutter.flush()], []
+            self._prefill_aborted = self._editor.read_prefill(pieces, stream=self._prefill_streams)
+        return self._prefill_aborted
+
     def leg_finished(self, role: Role) -> bool:
         """Whether the leg was aborted, where the other must hear of that."""
         if role is Role.PREFILL:
-            cutter = PieceCutter()
-            pieces, self._prefill = [*map(cutter.feed, self._prefill), cutter.flush()], []
-            aborted = self._editor.read_prefill(pieces, stream=self._prefill_streams)
+            aborted = self._read_prefill()
             if self._owes_prefill:
                 self._release_events()
             return aborted
@@ -111,7 +128,7 @@ class RelaySink(Sink):
                 if events := stream.take(piece, owes_prefill=False):
                     self._show(events)
 
-    def _show(self, events: bytes) -> None:
+    def _show(self, events: ReplyBytes) -> None:
         if not self.has_shown:
             self._first_output = self.reply.note_first_token(), 1
             self.has_shown = True
@@ -167,10 +184,19 @@ class RelayLeg(RunningLeg):
         self._sink.seconds += self._note_output() - began
 
     def on_end(self) -> None:
+        if self._attempt.open and (read := self._sink.long_reading(self.role)):
+            asyncio.get_running_loop().run_in_executor(None, read).add_done_callback(self._end)
+        else:
+            self._end()
+
+    def _end(self, reading: asyncio.Future[object] | None = None) -> None:
+        failure = reading and reading.exception()
         if not self._attempt.open:
             self._attempt.ended_late(self)
             return
         try:
+            if failure:
+                raise failure
             aborted = self._sink.leg_finished(self.role)
         except WorkerError as error:
             self.on_error(error)

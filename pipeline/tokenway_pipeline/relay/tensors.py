@@ -4,10 +4,13 @@ import re
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
+
+from msgspec import Raw
 
 from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.base.ids import new_id
-from tokenway_pipeline.base.lazy_bytes import in_multiples
+from tokenway_pipeline.base.lazy_bytes import PIECE_BYTES, cut, in_multiples
 
 TENSOR_KEYS = ("routed_experts", "indexer_topk")
 _OPENING = re.compile(rb'"(?:routed_experts|indexer_topk)"\s*:\s*"')
@@ -41,6 +44,7 @@ class TensorShelf:
 
     def __init__(self) -> None:
         self._prefix = new_id()
+        self._numbers = count()  # The replies of a pair can be read on two threads at once.
         self.parts: dict[str, Parts] = {}
 
     def lift(self, pieces: Iterable[bytes]) -> bytes:
@@ -67,9 +71,20 @@ class TensorShelf:
         return b"".join(skeleton)
 
     def label(self, parts: Parts) -> str:
-        label = f"{self._prefix}{len(self.parts):08}"
+        label = f"{self._prefix}{next(self._numbers):08}"
         self.parts[label] = parts
         return label
+
+    def keep(self, value: Raw) -> Raw:
+        """Gives a label for any JSON, which then need not be copied into each event."""
+        pieces = cut(memoryview(value), len(value))
+        whole = Tensor([piece.replace(b"\n", b" ") for piece in pieces])
+        return Raw(self.label([(whole, 0)]).encode())
+
+    def is_long(self, skeleton: bytes) -> bool:
+        """Whether much will be put back into it."""
+        rest = skeleton.split(self._prefix.encode())[1:]
+        return sum(self.size(self._prefix + text[:8].decode()) or 0 for text in rest) > PIECE_BYTES
 
     def size(self, label: object) -> int | None:
         parts = self.parts.get(label) if isinstance(label, str) else None
@@ -77,10 +92,10 @@ class TensorShelf:
 
     def restore(self, skeleton: bytes) -> Iterator[bytes]:
         first, *rest = skeleton.split(self._prefix.encode())
-        yield first
+        yield from cut(first, len(first))
         for text in rest:
             yield from _encoded(self.parts[self._prefix + text[:8].decode()])
-            yield text[8:]
+            yield from cut(memoryview(text)[8:], len(text) - 8)
 
 
 def _encoded(parts: Parts) -> Iterator[bytes]:

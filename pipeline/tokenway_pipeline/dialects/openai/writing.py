@@ -99,12 +99,7 @@ class OpenAIChoice(MetaInfoWriter):
 
     def _hidden_states(self) -> dict[str, Any]:
         """On these routes, the last token's alone."""
-        states = self.tensors.get("hidden_states")
-        if states is None or self.sample.extras is None:
-            return {}
-        if self.sample.extras.hidden_states == "all":
-            states = states[-1] if len(states) > 1 else next(iter(states[0][-1:]), [])
-        return {"hidden_states": states}
+        return {} if self.last_state is None else {"hidden_states": self.last_state}
 
 
 class OpenAIReply(ReplyWriter[OpenAIChoice]):

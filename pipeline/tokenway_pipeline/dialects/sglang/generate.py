@@ -242,6 +242,7 @@ class GenerateWriter(MetaInfoWriter):
     def __init__(self, sample: Sample, form: GenerateForm, arrived: float) -> None:
         super().__init__(sample)
         self._form = form
+        self.is_cumulative = not form.incremental
         self._text = JsonColumn(b'""')
         self._ids = JsonColumn()
         self._meta = MetaColumns(sample, form.meta, arrived)

@@ -3,8 +3,8 @@
 import math
 from array import array
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
-from itertools import chain, dropwhile, repeat
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, repeat
 from time import perf_counter
 from types import MappingProxyType
 from typing import Any
@@ -12,9 +12,11 @@ from typing import Any
 from msgspec import Raw
 
 from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.json import lazy_array, lazy_base64
+from tokenway_pipeline.base.lazy_bytes import PIECE_BYTES, PIECE_NUMBERS, LazyBytes, cut, slices
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.dialects.columns import JsonColumn, token_labels
-from tokenway_pipeline.ports.engine import Extras, Finish, Logprobs, Row, Rows
+from tokenway_pipeline.ports.engine import Finish, Logprobs, Row, Rows
 from tokenway_pipeline.preparation.prepared import Sample
 from tokenway_pipeline.preparation.schemas import TrainerFields
 from tokenway_pipeline.processing.writers import SampleWriter
@@ -61,12 +63,19 @@ class MetaInfoWriter(SampleWriter):
     """For the APIs that give a trainer's tensors in SGLang's forms."""
 
     tensors: Mapping[str, Any] = MappingProxyType({})  # by their keys in `meta_info`
+    last_state: list[float] | None = None  # the last token's hidden state
 
     def add_tensors(self, tensors: Mapping[str, Rows], store_ref: Mapping[str, Any] | None) -> None:
         assert self.sample.extras is not None
         fields: dict[str, Any] = {} if store_ref is None else {"output_store_ref": store_ref}
         for name, rows in tensors.items():
-            fields |= _tensor_fields(name, rows, self.sample.extras, len(self.sample.prompt_ids))
+            if name != "hidden_states":
+                fields |= _tensor_fields(name, rows)
+                continue
+            last_row = rows.data[-4 * math.prod(rows.shape[1:]) :]
+            fields[name] = self.last_state = array("f", last_row).tolist()
+            if self.sample.extras.hidden_states == "all":
+                fields[name] = _hidden_states(rows, len(self.sample.prompt_ids))
         self.tensors = fields
 
 
@@ -77,7 +86,8 @@ class MetaColumns:
         self._texts = token_labels(sample.model.tokenizer).text if form.text_in_logprobs else None
         self._top = sample.logprobs.top if sample.logprobs else 0
         self._mask_mode = sample.extras and sample.extras.sampling_mask
-        self._flat_input: dict[str, Any] | None = None  # set once the prompt's logprobs are in
+        # Those that are flat or long. Set once the prompt's logprobs are in.
+        self._prompt_fields: dict[str, Any] | None = None
         self._flat_top_rows: list[Row] = []
         self._flat_mask_rows: list[Row] = []
         self._logprob_count = self._mask_count = 0
@@ -103,7 +113,7 @@ class MetaColumns:
     def take(self, writer: MetaInfoWriter, *, keep: bool) -> dict[str, Any]:
         """With `keep`, the logprobs stay for the next call too."""
         finish, form = writer.finish, self._form
-        if self._flat_input is None and (writer.prompt_logprobs or finish):
+        if self._prompt_fields is None and (writer.prompt_logprobs or finish):
             self._add_prompt(writer.prompt_logprobs or Logprobs([], []))
         meta: dict[str, Any] = {
             "id": writer.sample.id,
@@ -121,9 +131,10 @@ class MetaColumns:
             meta["output_token_logprobs_length"] = self._logprob_count
             if options.token_ids and options.prompt_start is None:
                 meta["input_token_ids_logprobs"] = []
-        if self._flat_input:
-            meta |= self._flat_input
-            self._flat_input = self._flat_input if keep else {}
+        if self._prompt_fields:
+            for name, value in self._prompt_fields.items():
+                meta[name] = value.copy() if keep and isinstance(value, LazyBytes) else value
+            self._prompt_fields = self._prompt_fields if keep else {}
         if self._mask_mode:
             meta["output_token_sampling_mask_length"] = self._mask_count
         if finish is not None:
@@ -139,11 +150,19 @@ class MetaColumns:
         return meta
 
     def _add_prompt(self, logprobs: Logprobs) -> None:
-        self._extend("input", logprobs)
-        self._flat_input = {}
+        fields = self._prompt_fields = {}
+        if len(logprobs.ids) * (1 + self._top) <= PIECE_NUMBERS:
+            self._extend("input", logprobs)
+        else:
+            values, ids, top = logprobs.values, logprobs.ids, logprobs.top
+            triples = (self._triples(values[run], ids[run]) for run in slices(len(ids)))
+            fields["input_token_logprobs"] = lazy_array(triples)
+            if "input_top_logprobs" in self._columns:
+                rows = (self._rows(top[run]) for run in slices(len(top), self._top))
+                fields["input_top_logprobs"] = lazy_array(rows)
         if self._top and self._form.flat_input_top:
             as_base64 = self._form.flat_top_as_base64
-            self._flat_input = flat_top_logprobs("input", logprobs.top, self._top, as_base64)
+            fields |= flat_top_logprobs("input", logprobs.top, self._top, as_base64)
 
     def _add_masks(self, masks: list[Row]) -> None:
         self._mask_count += len(masks)
@@ -167,7 +186,7 @@ class MetaColumns:
         texts = repeat(None) if self._texts is None else map(self._texts.__getitem__, ids)
         return list(zip(values, ids, texts, strict=False))
 
-    def _rows(self, rows: list[Row]) -> list[Any]:
+    def _rows(self, rows: Sequence[Row]) -> list[Any]:
         return [self._triples(values, ids) or None for values, ids in rows]
 
 
@@ -181,51 +200,71 @@ def _finish_reason(finish: Finish, completion_tokens: int) -> dict[str, Any]:
             return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 
 
-def flat_top_logprobs(side: str, rows: list[Row], top: int, as_base64: bool) -> dict[str, Any]:
+def flat_top_logprobs(side: str, rows: Sequence[Row], top: int, as_base64: bool) -> dict[str, Any]:
     name = f"{side}_top_logprobs"
-    filled = list(dropwhile(lambda row: not row[1], rows))
+    empty = next((index for index, (_, ids) in enumerate(rows) if ids), len(rows))
+    count = len(rows) - empty
+    width = len(rows[empty][1]) if count else top
+    runs = [slice(empty + run.start, empty + run.stop) for run in slices(count, width)]
+    values, ids = _numbers(rows, runs, 0), _numbers(rows, runs, 1)
     return {
-        **_flat(f"{name}_val_flat", "f", [values for values, _ in filled], as_base64),
-        **_flat(f"{name}_idx_flat", "i", [ids for _, ids in filled], as_base64),
-        f"{name}_shape": [len(filled), len(filled[0][1]) if filled else top],
-        f"{name}_null_prefix": len(rows) - len(filled),
+        **_flat(f"{name}_val_flat", "f", values, as_base64, is_long=len(runs) > 1),
+        **_flat(f"{name}_idx_flat", "i", ids, as_base64, is_long=len(runs) > 1),
+        f"{name}_shape": [count, width],
+        f"{name}_null_prefix": empty,
     }
 
 
 def flat_masks(masks: list[Row], as_base64: bool) -> dict[str, Any]:
-    name = "output_token_sampling"
+    name, lengths = "output_token_sampling", [len(ids) for _, ids in masks]
+    runs = list(slices(len(masks), max(lengths, default=0)))
+    values, ids = _numbers(masks, runs, 0), _numbers(masks, runs, 1)
     return {
-        **_flat(f"{name}_mask_flat", "i", [ids for _, ids in masks], as_base64),
-        **_flat(f"{name}_mask_row_lengths", "i", [[len(ids)] for _, ids in masks], as_base64),
-        **_flat(f"{name}_logprobs_flat", "f", [values for values, _ in masks], as_base64),
+        **_flat(f"{name}_mask_flat", "i", ids, as_base64, is_long=len(runs) > 1),
+        **_flat(f"{name}_mask_row_lengths", "i", [lengths], as_base64, is_long=False),
+        **_flat(f"{name}_logprobs_flat", "f", values, as_base64, is_long=len(runs) > 1),
     }
 
 
-def _flat(name: str, code: str, rows: list[list[Any]], as_base64: bool) -> dict[str, Any]:
-    numbers = list(chain.from_iterable(rows))
+def _numbers(rows: Sequence[Any], runs: list[slice], column: int) -> Iterable[list[Any]]:
+    return (list(chain.from_iterable(row[column] for row in rows[run])) for run in runs)
+
+
+def _flat(
+    name: str, code: str, runs: Iterable[list[Any]], as_base64: bool, *, is_long: bool
+) -> dict[str, Any]:
     if not as_base64:
-        return {name: numbers}
-    encoded = b64encode(array(code, numbers).tobytes()).decode()
+        return {name: lazy_array(runs) if is_long else list(chain.from_iterable(runs))}
+    packed = (array(code, run).tobytes() for run in runs)
+    encoded = lazy_base64(packed) if is_long else b64encode(b"".join(packed)).decode()
     return {f"{name}_b64": encoded, f"{name}_b64_dtype": _DTYPES[code]}
 
 
-def _tensor_fields(name: str, rows: Rows, extras: Extras, prompt_length: int) -> dict[str, Any]:
-    if name == "hidden_states":
-        return {name: _hidden_states(rows, extras, prompt_length)}
-    fields: dict[str, Any] = {name: Raw(b'"%b"' % b64encode(rows.data))}
+def _tensor_fields(name: str, rows: Rows) -> dict[str, Any]:
+    size, fields = len(rows.data), dict[str, Any]()
+    if size > PIECE_BYTES:
+        fields[name] = lazy_base64(cut(rows.data, size))
+    else:
+        fields[name] = Raw(b'"%b"' % b64encode(rows.data))
     if name == "indexer_topk" and len(rows.shape) > 2:
         fields["indexer_topk_num_layers"] = rows.shape[1]
     return fields
 
 
-def _hidden_states(rows: Rows, extras: Extras, prompt_length: int) -> list[Any]:
+def _hidden_states(rows: Rows, prompt_length: int) -> list[Any] | LazyBytes:
     """As SGLang has them: the prompt's rows in one block, then a row for each later step."""
-    numbers, width = array("f", rows.data), math.prod(rows.shape[1:])
-    if extras.hidden_states == "last":
-        return numbers[-width:].tolist()
-    vectors = [numbers[row * width : (row + 1) * width].tolist() for row in range(rows.shape[0])]
-    in_prompt = max(0, prompt_length - rows.start)
-    return [vectors[:in_prompt], *vectors[in_prompt:]]
+    numbers, width = memoryview(rows.data).cast("f"), math.prod(rows.shape[1:])
+    places, in_prompt = range(rows.shape[0]), max(0, prompt_length - rows.start)
+
+    def vectors(some: range) -> list[Any]:
+        return [numbers[row * width : (row + 1) * width].tolist() for row in some]
+
+    def runs(some: range) -> Iterable[list[list[float]]]:
+        return (vectors(some[run]) for run in slices(len(some), width))
+
+    if len(numbers) <= PIECE_NUMBERS:
+        return [vectors(places[:in_prompt]), *vectors(places[in_prompt:])]
+    return lazy_array(chain([[lazy_array(runs(places[:in_prompt]))]], runs(places[in_prompt:])))
 
 
 def aborted_meta_info(sample_id: str) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """Writes the engine's output straight into the door's messages."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.base.lazy_bytes import PIECE_NUMBERS, LazyBytes, ReplyBytes, slices
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model.formats import CallArguments, CallStart, Content, Piece, Reasoning
 from tokenway_pipeline.ports.engine import Finish, Logprobs, Row, Rows
 from tokenway_pipeline.preparation.prepared import Sample
 from tokenway_pipeline.processing.writers import ReplyWriter, SampleWriter
+
+_MOST_CHOICES_AT_ONCE = 64
 
 
 class MessageForm(Record):
@@ -49,15 +52,34 @@ class ChoiceWriter(SampleWriter):
             tensor.shape.extend([count, *row_shape])
             tensor.data = data
 
-    def events(self) -> bytes:
+    def events(self) -> ReplyBytes:
+        if self.prompt_logprobs is not None and self.has_long_prompt_logprobs():
+            logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+            first = self.take() or pb.Choice(index=self.sample.index)
+            return _later(lambda: self._opening_chunk(first, logprobs))
         news = self.take()
         return b"" if news is None else pb.Chunk(choice=news).SerializeToString()
+
+    def has_long_prompt_logprobs(self) -> bool:
+        if self.prompt_logprobs is None or self.sample.logprobs is None:
+            return False
+        return len(self.prompt_logprobs.ids) * (1 + self.sample.logprobs.top) > PIECE_NUMBERS
+
+    def _opening_chunk(self, choice: pb.Choice, logprobs: Logprobs) -> bytes:
+        self._add_prompt_logprobs(choice, logprobs)
+        return pb.Chunk(choice=choice).SerializeToString()
+
+    def _add_prompt_logprobs(self, choice: pb.Choice, logprobs: Logprobs) -> None:
+        top = self.sample.logprobs.top if self.sample.logprobs else 0
+        for run in slices(max(len(logprobs.values), len(logprobs.ids), len(logprobs.top)), 1 + top):
+            part = Logprobs(logprobs.values[run], logprobs.ids[run], logprobs.top[run])
+            self._add_logprobs(choice.input_logprobs, part)
 
     def take(self) -> pb.Choice | None:
         """What was added since the last call, if anything was."""
         news = self._news
         if self.prompt_logprobs is not None:
-            self._add_logprobs(news.input_logprobs, self.prompt_logprobs)
+            self._add_prompt_logprobs(news, self.prompt_logprobs)
             self.prompt_logprobs = None
         if self.finish is not None:
             self._add_ending(self.finish)
@@ -123,7 +145,15 @@ class MessageReply(ReplyWriter[ChoiceWriter]):
     def sample_writer(self, sample: Sample) -> ChoiceWriter:
         return ChoiceWriter(sample, self._form)
 
-    def body(self) -> bytes:
+    def body(self) -> ReplyBytes:
+        choices = self.samples.values()
+        if len(choices) > _MOST_CHOICES_AT_ONCE or any(
+            c.has_long_prompt_logprobs() for c in choices
+        ):
+            return _later(self._body)
+        return self._body()
+
+    def _body(self) -> bytes:
         choices = filter(None, (choice.take() for choice in self.in_order()))
         return pb.Reply(choices=choices, usage=self._usage()).SerializeToString()
 
@@ -132,6 +162,15 @@ class MessageReply(ReplyWriter[ChoiceWriter]):
 
     def _usage(self) -> pb.Usage:
         return add_up_usage((c.sample.prompt_index, c.usage()) for c in self.in_order())
+
+
+def _later(write: Callable[[], bytes]) -> LazyBytes:
+    """The door makes a lazy message on a thread."""
+
+    def pieces() -> Iterator[bytes]:
+        yield write()
+
+    return LazyBytes(pieces())
 
 
 def add_rows(

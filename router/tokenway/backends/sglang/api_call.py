@@ -10,6 +10,7 @@ from tokenway.backends.grpc.call import GrpcCall, SendAbort, nested
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos import sglang_api_pb2 as pb
 from tokenway_pipeline.base.errors import EngineTimeoutError, WorkerError
+from tokenway_pipeline.base.lazy_bytes import read_column
 from tokenway_pipeline.base.limits import MAX_INT32
 from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
 
@@ -103,7 +104,10 @@ class GenerateCall(GrpcCall):
         logprobs, self._version = None, meta.weight_version
         if self._owes_prompt and (entries := meta.input_token_logprobs.entries):
             self._owes_prompt = False
-            logprobs = _read_logprobs(entries, meta.input_top_logprobs, ())
+            rows = meta.input_top_logprobs
+            top = read_column(rows, _rows, len(rows[-1].row.entries) if rows else 0)
+            ids = [entry.token_id for entry in entries]
+            logprobs = Logprobs(read_column(entries, _values), ids, top)
         self._listener.on_prompt(meta.cached_tokens, logprobs, meta.weight_version)
 
 
@@ -117,8 +121,12 @@ def _read_output(meta: pb.Meta, start: int, count: int) -> Logprobs:
 def _read_logprobs(
     entries: Iterable[pb.Logprob], top: Iterable[pb.Row], selected: Iterable[pb.Row]
 ) -> Logprobs:
-    values = [entry.logprob if entry.HasField("logprob") else None for entry in entries]
-    return Logprobs(values, [entry.token_id for entry in entries], _rows(top), _rows(selected))
+    ids = [entry.token_id for entry in entries]
+    return Logprobs(_values(entries), ids, _rows(top), _rows(selected))
+
+
+def _values(entries: Iterable[pb.Logprob]) -> list[float | None]:
+    return [entry.logprob if entry.HasField("logprob") else None for entry in entries]
 
 
 def _rows(rows: Iterable[pb.Row]) -> list[Row]:

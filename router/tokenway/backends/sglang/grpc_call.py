@@ -1,7 +1,7 @@
 """One running Generate call of `SglangScheduler`, and the reading of its messages."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -14,6 +14,7 @@ from tokenway.backends.sglang.grpc_requests import encode_request
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos.worker_extension_pb2 import Outputs
 from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.lazy_bytes import read_column
 from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
 
 SERVICE = "/sglang.grpc.scheduler.SglangScheduler/"
@@ -138,13 +139,18 @@ def read_output_logprobs(message: pb.OutputLogProbs, ids: list[int], start: int 
 
 
 def read_input_logprobs(message: pb.InputLogProbs) -> Logprobs | None:
-    values = [entry.value if entry.HasField("value") else None for entry in message.token_logprobs]
-    if not values:
+    if not (entries := message.token_logprobs):
         return None
-    top = _rows(message.top_logprobs)
-    if top and len(top) == len(values) - 1:  # The first position's empty row was left out.
-        top.insert(0, ([], []))
-    return Logprobs(values, message.token_ids[:], top)
+    top: Sequence[Row] = []
+    if rows := message.top_logprobs:
+        # The first position's empty row can have been left out.
+        first: list[Row] = [([], [])] if len(rows) == len(entries) - 1 else []
+        top = read_column(rows, _rows, len(rows[-1].values), first=first)
+    return Logprobs(read_column(entries, _values), message.token_ids[:], top)
+
+
+def _values(entries: Iterable[pb.InputTokenLogProb]) -> list[float | None]:
+    return [entry.value if entry.HasField("value") else None for entry in entries]
 
 
 def read_finish(complete: pb.GenerateComplete) -> Finish | WorkerError:

@@ -11,6 +11,7 @@ import msgspec
 from tokenway.backends.sglang.http_events import Event, EventReader, Meta, decode_event
 from tokenway_pipeline.base.errors import RelayedError, WorkerError
 from tokenway_pipeline.base.json import encode
+from tokenway_pipeline.base.lazy_bytes import read_column
 from tokenway_pipeline.ports.engine import (
     EngineCall,
     EngineListener,
@@ -28,6 +29,7 @@ _Entry = tuple[float | None, int, Any]
 _read_ids = msgspec.json.Decoder(list[int] | None).decode
 _read_entries = msgspec.json.Decoder(list[_Entry] | None).decode
 _read_rows = msgspec.json.Decoder(list[list[_Entry] | None] | None).decode
+_split_rows = msgspec.json.Decoder(list[msgspec.Raw] | None).decode
 _read_masks = msgspec.json.Decoder(list[list[int] | None] | None).decode
 _read_mask_logprobs = msgspec.json.Decoder(list[list[float | None] | float | None] | None).decode
 _read_states = msgspec.json.Decoder(list[list[list[float] | float]] | None).decode
@@ -183,7 +185,13 @@ def _read_prompt(meta: Meta) -> Logprobs | None:
     if not (entries := _read_entries(meta.input_token_logprobs)):
         return None
     values, ids = _row(entries)
-    return Logprobs([entries[0][0], *values[1:]], ids, _rows(meta.input_top_logprobs))
+    rows = _split_rows(meta.input_top_logprobs) or []
+    top = read_column(rows, _each_row, len(_read_entries(rows[-1]) or ()) if rows else 0)
+    return Logprobs([entries[0][0], *values[1:]], ids, top)
+
+
+def _each_row(rows: list[msgspec.Raw]) -> list[Row]:
+    return [_row(_read_entries(row) or []) for row in rows]
 
 
 def _row(entries: list[_Entry]) -> Row:

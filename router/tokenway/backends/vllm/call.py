@@ -1,6 +1,7 @@
 """One running Generate call, and the reading of its messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from operator import itemgetter
 
 from google.protobuf.message import DecodeError
@@ -10,6 +11,7 @@ from tokenway.backends.grpc.call import GrpcCall, SendAbort
 from tokenway.backends.transports.interface import Transport
 from tokenway.backends.vllm.requests import Connector, encode_request
 from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.lazy_bytes import read_column
 from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish, Logprobs, Row
 
 SERVICE = "/vllm.grpc.engine.VllmEngine/"
@@ -102,10 +104,16 @@ def read_input_logprobs(message: pb.InputLogProbs, top: int, start: int) -> Logp
     """vLLM scores the whole prompt. As with SGLang, the position `start` itself has no value."""
     if not message.token_ids:
         return None
-    scored = message.token_logprobs[start + 1 :]
-    values = [None, *(entry.value if entry.HasField("value") else None for entry in scored)]
-    rows = [([], []), *_likeliest(message.top_logprobs[start + 1 :], top)] if top else []
+    values = read_column(message.token_logprobs, _values, first=[None], start=start + 1)
+    rows: Sequence[Row] = []
+    if top:
+        read = partial(_likeliest, count=top)
+        rows = read_column(message.top_logprobs, read, top, first=[([], [])], start=start + 1)
     return Logprobs(values, message.token_ids[start:], rows)
+
+
+def _values(entries: Iterable[pb.InputTokenLogProb]) -> list[float | None]:
+    return [entry.value if entry.HasField("value") else None for entry in entries]
 
 
 def _likeliest(rows: Iterable[pb.TopLogProbs], count: int) -> list[Row]:
