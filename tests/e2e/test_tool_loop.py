@@ -62,6 +62,26 @@ def test_parse_and_stream_run_a_two_turn_loop(client):
     assert "The tool returned: snow" in prompt
 
 
+def test_a_custom_tools_grammar_holds_and_its_response_is_continued(client):
+    definition = 'start: "city: " QUOTED "\\n"\nQUOTED: /"(Oslo|Rome)"/'
+    grammar = {"type": "grammar", "syntax": "lark", "definition": definition}
+    asked = {"temperature": 0, "max_output_tokens": 60}
+    first = client.responses.create(
+        input="What is the weather in Oslo?",
+        tools=[{"type": "custom", "name": "weather", "format": grammar}],
+        tool_choice={"type": "custom", "name": "weather"},
+        **asked,
+    )
+    [call] = first.output
+    assert (call.type, call.input) == ("custom_tool_call", 'city: "Oslo"\n')
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "snow"}
+    second = client.responses.parse(
+        input=[result], previous_response_id=first.id, text_format=Report, **asked
+    )
+    assert second.output_parsed == Report(sky="snow")
+
+
 def test_the_documented_curl_gets_its_call(client):
     _, address, *flags = shlex.split(example("chat.md", "tool_choice"))
     url = f"http://127.0.0.1:{client.base_url.port}/{address.partition('/')[2]}"

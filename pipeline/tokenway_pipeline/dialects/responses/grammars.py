@@ -13,6 +13,9 @@ from itertools import groupby, pairwise
 
 _MAX_GRAMMAR_CHARS = 16_000
 _MAX_PATTERN_CHARS = 200_000
+# Each takes a fifth of a millisecond to write out.
+_MAX_SETS = 500
+_SET_OR_CODE = re.compile(r'\[|\\[xu]|"\s*\.\.')
 _END_OF_UNICODE = 0x110000
 
 _REGEX_TOKEN = re.compile(
@@ -78,6 +81,8 @@ def escaped_pattern(syntax: str, definition: str) -> str:
     """Matches what stands between a JSON string's quotes, if its text fits the grammar."""
     if len(definition) > _MAX_GRAMMAR_CHARS:
         raise UnenforceableError(f"it is longer than {_MAX_GRAMMAR_CHARS} characters")
+    if len(_SET_OR_CODE.findall(definition)) > _MAX_SETS:
+        raise UnenforceableError(f"it has over {_MAX_SETS} sets of characters")
     try:
         pattern = _from_regex(definition) if syntax == "regex" else _Lark(definition).rule("start")
         # The structure alone, since compiling the whole would take long.
@@ -154,6 +159,8 @@ def _joined(parts: Iterator[str]) -> str:
 @lru_cache(maxsize=1024)
 def _character(regex: str, flags: str) -> str:
     """One character of a set, written plainly or as the escape that JSON demands."""
+    if len(regex) == 1 and not regex.isascii():
+        return f"[{_literal(ord(regex))}]"
     holds = re.compile(f"(?a{flags}){regex}").fullmatch
     # Beyond ASCII, the set can only begin or end at a character that the expression names.
     named = {*map(ord, regex)}

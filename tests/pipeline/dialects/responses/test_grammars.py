@@ -22,7 +22,7 @@ GRAMMARS = [
     ("lark", EDITS, '<<\nadd é "x"\n+a\\b\t😀\nDROP a"\n>>'),
     ("lark", 'start: N ("," N)*\n%import common.SIGNED_NUMBER -> N', "-1.5e3,20,.5"),
     ("regex", r"^[α-γ\x41]{2,3}?(?P<x>\"|\\n|\n)[\s\S]+$", 'βA"\n\\/'),
-    ("regex", r"[^é-ü\]]\.\d|a/b", "😀.1"),
+    ("regex", r"[^é-ü\]]\.\dø|a/b", "😀.1ø"),
 ]
 
 
@@ -69,6 +69,7 @@ def test_the_pattern_takes_what_the_grammar_takes(tiny_model, tokenizer, syntax,
         ("regex", "a(?=b)", "uses (?=b)"),
         ("regex", "[[:alpha:]]", "uses [[:alpha"),
         ("regex", "[z-a]", "syntax"),
+        ("regex", "[a-z]" * 501, "over 500 sets"),
     ],
 )
 def test_the_rest_is_named(syntax, definition, cause):
