@@ -50,26 +50,29 @@ class Part:
         return finish if isinstance(finish, dict) else {"type": finish}
 
 
-def parse(text: bytes) -> Any:
-    """In a long text, what the router only counts or passes on stays as `Raw` JSON."""
+def parse(text: bytes, *, keeps_raw: bool = False) -> Any:
+    """A long text is parsed in many calls, so that a thread which does it lets the loop run.
+
+    With `keeps_raw`, its lists that the relay only counts or passes on stay as `Raw` JSON.
+    """
     try:
         if len(text) > PIECE_BYTES:
-            return _parse_outside(msgspec.Raw(text.strip()))
+            return _parse_long(msgspec.Raw(text.strip()), "choices", keeps_raw)
         return msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
         raise WorkerError(502, f"the worker's reply is not valid JSON: {error}") from None
 
 
-def _parse_outside(text: msgspec.Raw, key: str = "choices") -> Any:
+def _parse_long(text: msgspec.Raw, key: str, keeps_raw: bool) -> Any:
     opening = bytes(memoryview(text)[:1])
     if len(text) <= _SHORT_BYTES or key in _READ_COLUMNS or opening not in (b"{", b"["):
         return msgspec.json.decode(text)
     if opening == b"{":
-        return {name: _parse_outside(value, name) for name, value in _split_object(text).items()}
-    if key.startswith("input_"):
-        return text
-    items = _split_array(text)
-    return list(map(_parse_outside, items)) if key == "choices" else items
+        fields = _split_object(text).items()
+        return {name: _parse_long(value, name, keeps_raw) for name, value in fields}
+    if keeps_raw and key != "choices":
+        return text if key.startswith("input_") else _split_array(text)
+    return [_parse_long(item, key, keeps_raw) for item in _split_array(text)]
 
 
 def parts_of(document: Any) -> list[Part]:
@@ -134,7 +137,7 @@ def has_opened(rules: RelayRules, events: bytes) -> bool:
                 return True
             continue
         try:
-            document = parse(payload)
+            document = parse(payload, keeps_raw=True)
         except WorkerError:
             return True
         if document.get("type") not in _PREAMBLE:

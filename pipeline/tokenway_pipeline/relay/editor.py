@@ -49,7 +49,7 @@ class Editor:
         """Whether prefill was aborted. Raises the failure that its 200 may hide."""
         skeleton = self._shelf.lift(pieces)
         payloads = [p for _, p in split_events(skeleton) if p] if stream else [skeleton]
-        documents = [parse(payload) for payload in payloads]
+        documents = [parse(payload, keeps_raw=True) for payload in payloads]
         if failure := next(filter(None, map(failure_in, documents)), None):
             raise failure
         self._merger.learn(documents)
@@ -71,7 +71,7 @@ class Editor:
     def read_whole(self, pieces: list[bytes]) -> tuple[bytes, Any]:
         """The reply less its tensors, as text and parsed. It may run on a thread."""
         skeleton = self._shelf.lift(pieces)
-        return skeleton, parse(skeleton)
+        return skeleton, parse(skeleton, keeps_raw=True)
 
     def edit_whole(self, skeleton: bytes, document: Any) -> Iterator[bytes]:
         if self._merger.has_sglext and isinstance(document, dict):
@@ -86,7 +86,7 @@ class Editor:
             if payload is None:
                 edited += [*self._release_sglext({}), event]
                 continue
-            document = parse(self._shelf.lift([payload]))
+            document = parse(self._shelf.lift([payload]), keeps_raw=True)
             is_usage = document.get("choices") == [] and document.get("usage")
             if self.merges and isinstance(document.get("sglext"), dict) and not is_usage:
                 # Its rows cannot be placed without the token counts, which come next.

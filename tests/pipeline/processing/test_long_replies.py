@@ -88,8 +88,9 @@ async def test_it_reads_the_same_in_pieces(start, fleet):
         assert await replies() == expected
 
 
-async def test_the_grpc_door_gives_the_same(start):
-    cluster = await start(grpc_port=0)
+@pytest.mark.parametrize("fleet", ["single", "relayed pair"])
+async def test_the_grpc_door_gives_the_same(start, fleet):
+    cluster = await start(grpc_port=0, **FLEETS[fleet])
     request = pb.GenerateRequest(**SCORED, **PARAMS)
     async with grpc.aio.insecure_channel(f"127.0.0.1:{cluster.router.grpc_port}") as channel:
         stub = InferenceStub(channel)
