@@ -196,6 +196,20 @@ async def test_an_anthropic_tool_result_reaches_the_worker(seeing):
     assert counted.status == 400, counted.text
 
 
+async def test_a_responses_call_output_reaches_the_worker(seeing):
+    shot = {"type": "input_image", "image_url": url_of(1), "detail": "high"}
+    items = [
+        {"role": "user", "content": "Look"},
+        {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": [shot]},
+    ]
+    body = {"input": items, "max_output_tokens": 16, "store": False}
+    usage = (await seeing.whole("/v1/responses", body))["usage"]
+    assert seeing.worker.options[-1].image_urls[:] == [url_of(1)]
+    sent = len(seeing.worker.requests[-1].tokenized.input_ids)
+    assert usage["input_tokens"] == sent + ADDED_BY_SIMULATOR
+
+
 async def test_the_urls_follow_messages_that_are_reordered(start, tmp_path):
     one_call = TEMPLATE.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
     cluster = await start(model=write_vision_model(tmp_path, ["user", "tool"], template=one_call))
