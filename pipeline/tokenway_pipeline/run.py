@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.building import build
 from tokenway_pipeline.dispatch import dispatch, side_by_side
-from tokenway_pipeline.dispatch.retrying import Retries
+from tokenway_pipeline.dispatch.retrying import Retries, note_served
 from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.ports.client import Client
 from tokenway_pipeline.ports.observer import Observer
@@ -32,6 +32,7 @@ class Pipeline:
             prepared = await prepare(request, self.fleet, ticket)  # 1
             with Reply(prepared, request, client, observer, self.strict_outputs) as reply:
                 await side_by_side(prepared.jobs, lambda job: self._serve(job, reply, ticket))
+                note_served(prepared.jobs, reply, ticket)
                 if prepared.writer and prepared.writer.saves:
                     await prepared.writer.save()
 

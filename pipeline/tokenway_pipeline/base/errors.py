@@ -55,6 +55,11 @@ class StallError(WorkerError):
         super().__init__(504, f"the worker sent nothing for {seconds:g} s")
 
 
+class RemovedError(WorkerError):
+    def __init__(self) -> None:
+        super().__init__(503, "the worker was removed by force")
+
+
 class EngineTimeoutError(WorkerError):
     """The engine's own time limit ended a request that was waiting there. The worker is well."""
 

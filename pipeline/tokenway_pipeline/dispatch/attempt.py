@@ -23,15 +23,22 @@ trainer is not told that the worker is idle.
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from enum import IntEnum, auto
 from time import perf_counter
 from typing import Protocol
 
-from tokenway_pipeline.base.errors import EngineTimeoutError, StallError, TokenwayError, WorkerError
+from tokenway_pipeline.base.errors import (
+    EngineTimeoutError,
+    RemovedError,
+    StallError,
+    TokenwayError,
+    WorkerError,
+)
 from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.fleet.health import FailedRequests, Health
 from tokenway_pipeline.ports.engine import EngineCall
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.traffic import Ticket
@@ -40,6 +47,8 @@ from tokenway_pipeline.traffic import Ticket
 _SECONDS_FOR_OWED_OUTPUTS = 10.0
 _SECONDS_FOR_FAREWELLS = 1.0
 _SECONDS_TO_REPEAT_ABORTS = 600.0
+# A leg that fails after this long, in a pair that is still silent, may have given up on the other.
+_SECONDS_WAITING_FOR_PARTNER = 1.0
 
 
 class RetractedError(Exception):
@@ -74,8 +83,9 @@ class OpenLeg(Protocol):
     role: Role
     call: EngineCall
     told_to_stop: bool
+    is_trial: bool
 
-    def blame(self, error: WorkerError, *, is_certain: bool = True) -> None: ...
+    def blame(self, error: WorkerError) -> None: ...
 
     def abort_part(self, engine_id: str) -> None:
         """Abort one prompt of a batch, and leave the others running."""
@@ -129,6 +139,14 @@ class Attempt:
         return [leg.worker.url for leg in legs] or [leg.worker.url for leg in self._call.legs]
 
     @property
+    def healths(self) -> list[Health]:
+        return [worker.health for worker in self._call.placement.workers]
+
+    @property
+    def failed_requests(self) -> FailedRequests:
+        return self._call.placement.job.pool.failed_requests
+
+    @property
     def unread_since(self) -> float | None:
         return self.sink.held_since if self.sink.held_back and not self.aborted else None
 
@@ -136,6 +154,21 @@ class Attempt:
         if self.state < State.ENDING:
             self.retracted = True
             self.abort()
+
+    def leave(self, removed: Container[Health]) -> bool:
+        for leg in self._unconfirmed:
+            if leg.worker.health in removed:
+                leg.call.cancel()
+                self.ended_late(leg)
+        for leg in self.open:
+            if leg.worker.health in removed:
+                leg.call.cancel()
+                self.failed(leg, RemovedError())
+                return True
+        if self.next_leg and self.open and self.next_leg.worker.health in removed:
+            self._settle(None if self.aborted else RemovedError())
+            return True
+        return False
 
     def abort(self, part_id: str | None = None) -> None:
         """End early, and keep what the workers have made so far."""
@@ -191,10 +224,17 @@ class Attempt:
             if not self.open:
                 self._settle()
             return
-        if not isinstance(error, EngineTimeoutError):
+        waited = perf_counter() - self._began if self.state is State.WAITING else 0.0
+        if isinstance(error, EngineTimeoutError):
+            error.waited = waited
+        # 503 is a lost connection, or a worker that is shutting down.
+        elif (
+            self.open and waited > _SECONDS_WAITING_FOR_PARTNER and error.status in (500, 502, 504)
+        ):
+            leg.worker.health.doubt()
+            self._blame_silent_pair(leg, self.open[0], error)
+        elif not isinstance(error, RemovedError):
             leg.blame(error)
-        elif self.state is State.WAITING:
-            error.waited = perf_counter() - self._began
         self._settle(None if self.sink.has_everything() else error)
 
     def crashed(self, error: Exception) -> None:
@@ -287,8 +327,23 @@ class Attempt:
         if (left := self.heard + patience - now) > 0:
             return self._check_clock_in(min(left, limits.between_tokens, self._request_time()))
         error = StallError(patience)
-        # Before the first token, either leg of a pair can be the one that keeps the other waiting.
-        suspects = self.open[-1:] if has_output else self.open
-        for leg in suspects:
-            leg.blame(error, is_certain=len(suspects) == 1)
+        if len(self.open) > 1 and not has_output:
+            self._blame_silent_pair(self.open[0], self.open[1], error)
+        elif self.open:
+            self.open[-1].blame(error)
         return self._settle(error)
+
+    def _blame_silent_pair(self, one: OpenLeg, other: OpenLeg, error: WorkerError) -> None:
+        """Either can keep the other waiting. A worker that serves others meanwhile is cleared."""
+        # Output from early in the wait may be the last that a worker sent before it froze.
+        halfway = (self._began + perf_counter()) / 2
+        silent = [leg for leg in (one, other) if leg.worker.health.heard < halfway]
+        if len(silent) == 1:
+            silent[0].blame(error)
+            return
+        for leg, partner in (one, other), (other, one):
+            error.worker_urls.append(leg.worker.url)
+            health, request = leg.worker.health, self.sink.reply.fingerprint
+            health.suspected.set()
+            if silent:
+                health.fell_silent(partner.worker.health, request, trial=leg.is_trial)

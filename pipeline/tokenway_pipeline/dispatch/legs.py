@@ -18,8 +18,8 @@ class RunningLeg:
         "_health",
         "_is_silent",
         "_is_stream",
-        "_is_trial",
         "call",
+        "is_trial",
         "role",
         "told_to_stop",
         "worker",
@@ -32,7 +32,7 @@ class RunningLeg:
         self.told_to_stop = False
         self._attempt = attempt
         self._health = worker.health
-        self._is_trial = worker.health.begin_request()
+        self.is_trial = worker.health.begin_request()
         self._is_silent = True
         self._is_stream = False  # whether an HTTP worker sends each token as it comes
 
@@ -42,12 +42,12 @@ class RunningLeg:
         else:
             self._attempt.ended_late(self)
 
-    def blame(self, error: WorkerError, *, is_certain: bool = True) -> None:
+    def blame(self, error: WorkerError) -> None:
         error.worker_urls.append(self.worker.url)
-        if not is_certain:
-            self._health.suspected.set()
-        elif error.status >= 500:
-            self._health.failed(trial=self._is_trial)
+        if error.status >= 500:
+            attempt = self._attempt
+            request = attempt.sink.reply.fingerprint
+            attempt.failed_requests.count(request, self._health, trial=self.is_trial)
         else:  # It answered, so it is well.
             self._pass_trial()
 
@@ -65,12 +65,14 @@ class RunningLeg:
         if self._is_silent:
             self._is_silent = False
             self._pass_trial()
+            if self._health.silent_with:
+                self._health.answered(self._attempt.healths, self._attempt.failed_requests)
             self._attempt.first_output(is_first_token=self._is_stream or len(ids) == 1)
         return now
 
     def _pass_trial(self) -> None:
-        if self._is_trial:
-            self._is_trial = False
+        if self.is_trial:
+            self.is_trial = False
             self._health.passed_trial()
 
 

@@ -6,12 +6,12 @@ After a failure or a retraction, it goes on from the tokens so far, starts again
 import asyncio
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Self
 
-from tokenway_pipeline.base.errors import EngineTimeoutError, StallError, WorkerError
+from tokenway_pipeline.base.errors import EngineTimeoutError, RemovedError, StallError, WorkerError
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.base.settings import RetrySettings, TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
@@ -24,7 +24,7 @@ from tokenway_pipeline.processing import process
 from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.selection import Selector
-from tokenway_pipeline.selection.filters import awaits_weights, can_hold, fits
+from tokenway_pipeline.selection.filters import Pair, awaits_weights, can_hold, fits
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.traffic import AbortedError, Ticket
 
@@ -35,7 +35,7 @@ _BUDGET_FLOOR = 3
 # A job that ran this long before its worker died did not kill it, and starts its count anew.
 _INNOCENT_AFTER_SECONDS = 60.0
 _WEIGHTS_POLL_SECONDS = 0.1
-_TIME_LIMITS = (StallError, EngineTimeoutError)
+_FLOOD_NOBODY = (StallError, EngineTimeoutError, RemovedError)
 
 
 class Retries:
@@ -65,6 +65,7 @@ class RetryLoop:
         "_count",
         "_failed",
         "_failed_at",
+        "_failed_pairs",
         "_is_over",
         "_job",
         "_original",
@@ -87,6 +88,7 @@ class RetryLoop:
         self._ticket = ticket
         self._retries = retries
         self._failed: dict[Worker, int] = {}
+        self._failed_pairs: tuple[Pair, ...] = ()  # in which either worker may be at fault
         self._failed_at = 0.0
         self._workers: tuple[Worker, ...] = ()  # of the latest attempt
         self._retractions = 0  # how many the traffic had seen when an attempt last failed
@@ -147,7 +149,9 @@ class RetryLoop:
             self._follow_retraction(self.resumed_sink)
         if self._job.pool.weight_version is not None:
             await self._until_a_worker_has_the_weights()
-        placement = await selector.select(self._job, self._failed, traffic.until_resumed)
+        placement = await selector.select(
+            self._job, self._failed, traffic.until_resumed, self._failed_pairs
+        )
         self._reply.placed(placement)
         self._watch.lap_selection(placement)
         if not needs_confirming(placement, self._failed_at):
@@ -205,6 +209,8 @@ class RetryLoop:
         for worker in self._job.pool.workers:
             if worker.url in error.worker_urls:  # With all its ranks.
                 self._failed[worker] = self._failed.get(worker, 0) + 1
+        if pair_was_silent := len(error.worker_urls) == len(self._workers) == 2:
+            self._failed_pairs += ((self._workers[0].health, self._workers[1].health),)
         rest, self._retractions = sink.remainder(), self._ticket.traffic.retractions
         if rest is not None and perf_counter() - self._began > _INNOCENT_AFTER_SECONDS:
             self._count = 0
@@ -212,15 +218,18 @@ class RetryLoop:
             self.waited = error.waited
             # Our own limits bound a wait that the engine cut short, unless output was lost with it.
             self._count += rest is None and bool(sink.new_ids())
+        elif isinstance(error, RemovedError):
+            self.waited = 0.0
         else:
             self._failed_at, self.waited = perf_counter(), 0.0
             self._count += 1
         if not error.is_transient or self._count >= self._retries.settings.max_attempts:
             raise error
+        # A job that has waited out a time limit floods nobody, nor one that the operator moves.
+        is_free = pair_was_silent or isinstance(error, _FLOOD_NOBODY)
         if rest is not None and (sink.has_shown or self._has_sound_worker(rest)):
             self._job, self.resumed_sink = rest, sink
-        # A stalled job has waited out a time limit, so it floods nobody.
-        elif not sink.has_shown and (isinstance(error, _TIME_LIMITS) or self._within_budget()):
+        elif not sink.has_shown and (is_free or self._within_budget()):
             self._job, self.resumed_sink = _for_another_try(self._original), None
         else:
             raise error
@@ -239,9 +248,14 @@ class RetryLoop:
         return can_serve(
             worker
             for worker in job.pool.workers
-            if worker.healthy and not worker.health.failures and worker not in self._failed
+            if worker.health.is_doing_well and worker not in self._failed
             if fits(job, worker)
         )
+
+
+def note_served(jobs: Sequence[Job], reply: Reply, ticket: Ticket) -> None:
+    if jobs and (failed := jobs[0].pool.failed_requests).counted and not ticket.is_aborted():
+        failed.served(reply.fingerprint)
 
 
 def _for_another_try(job: Job) -> Job:

@@ -8,7 +8,7 @@ from typing import Protocol
 from tokenway_pipeline.fleet.backlog import Backlog, SpeedMeter
 from tokenway_pipeline.fleet.cache import CacheModel
 from tokenway_pipeline.fleet.features import Feature
-from tokenway_pipeline.fleet.health import Health
+from tokenway_pipeline.fleet.health import FailedRequests, Health
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.ports.engine import Backend, SamplingDefaults
 from tokenway_pipeline.ports.engine_http import RelayBackend
@@ -104,6 +104,7 @@ class Pool:
     relay_workers: list[Worker] = field(default_factory=list, init=False)
     token_only_workers: list[Worker] = field(default_factory=list, init=False)
     prefill_speed: SpeedMeter = field(default_factory=SpeedMeter)
+    failed_requests: FailedRequests = field(default_factory=FailedRequests, init=False)
     aliases: frozenset[str] = frozenset()  # the other names that its workers give
     weight_version: str | None = None  # what a trainer has required of its workers
 

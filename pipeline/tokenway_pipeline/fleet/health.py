@@ -1,11 +1,19 @@
-"""Whether a worker should get requests: the probes' verdict, and what its requests showed."""
+"""Whether a worker should get requests: the probes' verdict, and what its requests showed.
+
+A request can be the cause of its own failure, so it counts once against a worker. And when a pair
+is silent, either worker can be the cause, so the count waits until one of them is heard again.
+"""
 
 import asyncio
+from collections.abc import Container
 from time import perf_counter
 
 from tokenway_pipeline.base.settings import BreakerSettings
 
 _LONGEST_PAUSE_FACTOR = 32
+_SERVING_SECONDS = 5.0
+_REMEMBERED_REQUESTS = 1024
+_REMEMBERED_SECONDS = 600.0
 
 
 class Health:
@@ -26,12 +34,25 @@ class Health:
         self.described = 0.0
         self.doubted = 0.0
         self.suspected = asyncio.Event()  # asks for a probe now
+        # By partner, the requests that the two left unanswered, and whether each was a trial here.
+        self.silent_with: dict[Health, dict[int, bool]] = {}
 
     @property
     def answers_probes(self) -> bool:
         return self._answers_probes
 
+    @property
+    def is_sending(self) -> bool:
+        return perf_counter() - self.heard < _SERVING_SECONDS
+
+    @property
+    def is_doing_well(self) -> bool:
+        """Whether it is in service, and has sent output since any request failed on it."""
+        return self.routable and (not self.failures or self.heard > self._last_failure)
+
     def set_probe_verdict(self, alive: bool) -> None:
+        for partner in list(self.silent_with):  # Its outage explains their silence.
+            self._part_from(partner)
         if alive and not self._answers_probes:
             # It was down and is back, which explains the requests that failed.
             self._ejected, self.failures, self._next_trial = False, 0, 0.0
@@ -78,5 +99,54 @@ class Health:
             self._next_trial, self._passed_trials, self._ejected = now + self._pause, 0, True
             self._update()
 
+    def doubt(self) -> None:
+        """A request failed here, which does not count against it."""
+        self.doubted = perf_counter()
+        self.suspected.set()
+
+    def fell_silent(self, partner: "Health", request: int, *, trial: bool) -> None:
+        requests = self.silent_with.setdefault(partner, {})
+        if len(requests) < _REMEMBERED_REQUESTS:
+            requests[request] = trial
+
+    def answered(self, beside: Container["Health"], failed: "FailedRequests") -> None:
+        """So the fault lay with its silent partners, except one that it is working `beside`."""
+        for partner in list(self.silent_with):
+            requests = self._part_from(partner)
+            if partner not in beside:
+                trial = any(requests.values())
+                for request in requests:
+                    failed.count(request, partner, trial=trial)
+                    trial = False
+
+    def _part_from(self, partner: "Health") -> dict[int, bool]:
+        del self.silent_with[partner]
+        return partner.silent_with.pop(self)
+
     def _update(self) -> None:
         self.routable = self._answers_probes and not self._ejected
+
+
+class FailedRequests:
+    """The requests that have counted against workers, each known by a hash of its body."""
+
+    def __init__(self) -> None:
+        self.counted: dict[int, set[Health]] = {}
+        self._latest = 0.0
+
+    def count(self, request: int, health: Health, *, trial: bool) -> None:
+        workers = self.counted[request] = self.counted.pop(request, set())  # now the newest
+        self._latest = perf_counter()
+        if len(self.counted) > _REMEMBERED_REQUESTS:
+            del self.counted[next(iter(self.counted))]
+        if health in workers:
+            health.doubt()
+        else:
+            workers.add(health)
+            health.failed(trial=trial)
+
+    def served(self, request: int) -> None:
+        """It can be served, so its next failure is a worker's fault again."""
+        self.counted.pop(request, None)
+        if perf_counter() - self._latest > _REMEMBERED_SECONDS:
+            self.counted.clear()

@@ -27,6 +27,7 @@ class Reply:
         self.arrived = request.arrived
         self.trace = read_trace_context(request.headers)
         self._log_id = request.log_id
+        self._body = request.body
         self._explains = EXPLAIN_HEADER in request.headers
         self.is_stream = prepared.stream
         self.is_strict = strict
@@ -53,6 +54,11 @@ class Reply:
         else:
             body = self._writer.body()
             self.client.send(body.pieces() if isinstance(body, LazyBytes) else body)
+
+    @property
+    def fingerprint(self) -> int:
+        """The same for a request that its client sends again. Of a long one, the ends will do."""
+        return hash((len(self._body), self._body[:65536], self._body[-65536:]))
 
     def placed(self, placement: Placement) -> None:
         if self._explains:

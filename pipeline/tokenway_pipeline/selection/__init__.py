@@ -7,7 +7,14 @@ from typing import NamedTuple
 from tokenway_pipeline.base.clock import Clock
 from tokenway_pipeline.fleet import Pool, Role, Worker
 from tokenway_pipeline.preparation.prepared import Job, Sample
-from tokenway_pipeline.selection.filters import candidates, likeliest, why_none
+from tokenway_pipeline.selection.filters import (
+    Pair,
+    candidates,
+    likeliest,
+    likeliest_entries,
+    likeliest_partners,
+    why_none,
+)
 from tokenway_pipeline.selection.holding import Holding, is_long_prefill
 from tokenway_pipeline.selection.placement import Booking, Pick, Placement, PlacementListener
 from tokenway_pipeline.selection.policies import Policy, winner
@@ -43,6 +50,7 @@ class Selector:
         job: Job,
         failed: Mapping[Worker, int],
         until_resumed: Callable[[], Awaitable[None]] | None = None,
+        failed_pairs: Sequence[Pair] = (),
     ) -> Placement:
         """`failed` counts how often each worker has failed this job.
 
@@ -50,9 +58,9 @@ class Selector:
         """
         query = Query(job, self.clock.time())
         entries, decodes = candidates(job)
-        likely = likeliest(entries, failed)
+        likely = likeliest_entries(entries, decodes, failed, failed_pairs)
         if not self._must_wait(query, likely):
-            return self._place(query, entries, likely, decodes, failed)
+            return self._place(query, entries, likely, decodes, failed, failed_pairs)
         arrived = query.now
         uncached = query.prompt_tokens - max(query.cached_tokens(likely))
         seconds = uncached / job.pool.prefill_speed.tokens_per_second
@@ -61,8 +69,9 @@ class Selector:
                 await until_resumed()
             query.now = self.clock.time()
             entries, decodes = candidates(job)
-            likely = likeliest(entries, failed)
-            return self._place(query, entries, likely, decodes, failed, query.now - arrived)
+            likely = likeliest_entries(entries, decodes, failed, failed_pairs)
+            held = query.now - arrived
+            return self._place(query, entries, likely, decodes, failed, failed_pairs, held)
 
     def forget_prefixes(self) -> None:
         """The workers' caches were flushed, or their weights have changed."""
@@ -99,6 +108,7 @@ class Selector:
         likely: Sequence[Worker],
         decodes: Sequence[Worker],
         failed: Mapping[Worker, int],
+        failed_pairs: Sequence[Pair],
         held: float = 0.0,
     ) -> Placement:
         if not entries:
@@ -114,7 +124,7 @@ class Selector:
         else:
             partners = [w for w in decodes if w.profile.pairing == first.profile.pairing]
             # Before anything is booked, since a user's policy may raise.
-            second = self._choose(query, likeliest(partners, failed))
+            second = self._choose(query, likeliest_partners(first, partners, failed, failed_pairs))
             workers = first, second
             picks = self._book(query, first, len(entries)), self._book(query, second, len(partners))
         for worker in workers:

@@ -1,11 +1,14 @@
 """Keeps the workers that can serve a job, and of those the ones most likely to be alive."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from tokenway_pipeline.base.errors import NoWorkerError, TokenwayError
 from tokenway_pipeline.fleet import Role, Worker, can_serve, split_by_role
+from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.preparation.audit import no_one_can_honour
 from tokenway_pipeline.preparation.prepared import Job, Relay, Sample
+
+Pair = tuple[Health, Health]  # of a prefill and a decode worker, with all their ranks
 
 
 def fits(job: Job, worker: Worker) -> bool:
@@ -86,6 +89,46 @@ def likeliest(workers: list[Worker], failed: Mapping[Worker, int]) -> list[Worke
         # Other requests may have found one of them dead a moment ago.
         best = [worker for worker in best if not worker.health.failures] or best
     return best
+
+
+def untried_partners(
+    prefill: Worker, decodes: list[Worker], failed_pairs: Container[Pair]
+) -> list[Worker]:
+    """The decode workers in service with which it has not failed this job."""
+    return [
+        worker
+        for worker in decodes
+        if worker.healthy and worker.profile.pairing == prefill.profile.pairing
+        if (prefill.health, worker.health) not in failed_pairs
+    ]
+
+
+def likeliest_entries(
+    entries: list[Worker],
+    decodes: list[Worker],
+    failed: Mapping[Worker, int],
+    failed_pairs: Container[Pair],
+) -> list[Worker]:
+    if failed_pairs:
+        entries = [
+            w
+            for w in entries
+            if w.healthy and (w.role is Role.REGULAR or untried_partners(w, decodes, failed_pairs))
+        ] or entries
+    return likeliest(entries, failed)
+
+
+def likeliest_partners(
+    prefill: Worker,
+    partners: list[Worker],
+    failed: Mapping[Worker, int],
+    failed_pairs: Container[Pair],
+) -> list[Worker]:
+    """A pair that was silent is split up, for every job. That shows which half is at fault."""
+    if (silent_with := prefill.health.silent_with) or failed_pairs:
+        untried = untried_partners(prefill, partners, failed_pairs)
+        partners = [w for w in untried if w.health not in silent_with] or untried or partners
+    return likeliest(partners, failed)
 
 
 def why_none(job: Job) -> TokenwayError:

@@ -1,10 +1,11 @@
 """The requests in flight: admits them, and lets a trainer abort them or hold back new ones."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable
 from typing import Literal, Protocol, Self, TypeVar
 
 from tokenway_pipeline.fleet import Fleet
+from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.traffic.admission import Admission
 
@@ -34,6 +35,9 @@ class Running(Protocol):
 
     def retract(self) -> None:
         """Stop the work, so that it can go on later from its tokens."""
+
+    def leave(self, removed: Container[Health]) -> bool:
+        """Go on without these workers, as if they had died. Whether it was on one."""
 
 
 class Ticket:

@@ -43,5 +43,7 @@ class Handlers:
         }
         self.controls = ControlRoutes(registry, pipeline, sync.peers)
         self.status = StatusRoutes(registry, exchanges, sync.peers)
-        self.workers = WorkerRoutes(registry, sync, config.worker_startup_timeout_secs)
+        self.workers = WorkerRoutes(
+            registry, sync, pipeline.traffic, config.worker_startup_timeout_secs
+        )
         self.page = StatusPage(config, registry, metrics)

@@ -71,9 +71,14 @@ class Registry:
         return list(self._members.values())
 
     def is_ready(self) -> bool:
+        """Failed requests do not count: only a request can restore the worker that they ejected,
+        and an unready router gets none."""
         return any(
-            # Only a request can restore an ejected worker, and an unready router gets none.
-            can_serve(w for w in pool.workers if w.healthy or w.health.may_take_trial())
+            can_serve(
+                w
+                for w in pool.workers
+                if w.health.answers_probes or (w.load and w.health.is_sending)
+            )
             for pool in self.pools.values()
         )
 
@@ -82,6 +87,15 @@ class Registry:
             return self._members.get(Address.parse(id_or_url))
         except ValueError:
             return next((member for member in self.members if member.id == id_or_url), None)
+
+    def find_removed(self, id_or_url: str) -> list[Member]:
+        """Those that are still finishing their requests."""
+        removed = [m for m in self._tasks if self._members.get(m.address) is not m]
+        try:
+            address = Address.parse(id_or_url)
+        except ValueError:
+            return [member for member in removed if member.id == id_or_url]
+        return [member for member in removed if member.address == address]
 
     def add(
         self, url: str, role: Role, bootstrap_port: int | None, api_key: str | None = None

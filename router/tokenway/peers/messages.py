@@ -83,6 +83,7 @@ class Method(StrEnum):
     FORGET_PREFIXES = "forget_prefixes"
     COPY_STATE = "ledger"
     AWAIT_WORKER = "reach"
+    MOVE_REQUESTS = "move_requests"
     LIST_ROUTABLE = "routable"
     SEND_ESTIMATES = "teach"
     IS_READY = "ready"

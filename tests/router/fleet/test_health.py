@@ -156,9 +156,9 @@ async def test_a_silent_prefill_worker_strands_nobody_and_ejects_no_decode_worke
     assert all(is_healthy(cluster, worker) for worker in cluster.workers[1:])
 
 
-async def test_an_ejected_fleet_turns_ready_again_without_a_request(start):
-    flags = {"cb_failure_threshold": 1, "cb_timeout_duration_secs": 0.1, "disable_retries": True}
+async def test_an_ejected_fleet_stays_ready(start):
+    flags = {"cb_failure_threshold": 1, "cb_timeout_duration_secs": 60, "disable_retries": True}
     cluster = await start(sim={"faults": [Fault("refuse")]}, **flags)
     await cluster.post("/generate", SHORT)
     assert not is_healthy(cluster, cluster.worker)
-    await until(cluster.router.registry.is_ready)
+    assert (await cluster.get("/readiness")).status == 200

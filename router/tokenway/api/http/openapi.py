@@ -72,7 +72,9 @@ OPERATIONS: dict[str, Operation] = {
     "GET /workers": Operation("The workers"),
     "POST /workers": _ADD_WORKER,
     "GET /workers/{id}": Operation("One worker, by its id or URL"),
-    "DELETE /workers/{id}": Operation("Remove a worker, which finishes its open requests"),
+    "DELETE /workers/{id}": Operation(
+        "Remove a worker, which finishes its open requests. ?force=true moves them."
+    ),
     "GET /list_workers": Operation("The workers' URLs"),
     "POST /add_worker": _ADD_WORKER,
     "POST /remove_worker": _control("Remove a worker by its URL", WorkerSpec),

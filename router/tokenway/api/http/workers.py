@@ -4,16 +4,18 @@ import asyncio
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
 from tokenway.api.http.bodies import json_response, read_body
 from tokenway.api.warnings import warning_headers
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
+from tokenway.peers.messages import Method
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway_pipeline.base.errors import FieldError, TokenwayError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.preparation.schemas import Body, Count
+from tokenway_pipeline.traffic import Traffic
 
 
 class WorkerSpec(Body):
@@ -24,10 +26,14 @@ class WorkerSpec(Body):
 
 
 class WorkerRoutes:
-    def __init__(self, registry: Registry, sync: RegistrySync, startup_timeout: float) -> None:
+    def __init__(
+        self, registry: Registry, sync: RegistrySync, traffic: Traffic, startup_timeout: float
+    ) -> None:
         self._registry = registry
         self._sync = sync
         self._startup_timeout = startup_timeout
+        self._traffic = traffic
+        sync.peers.rpc.register(Method.MOVE_REQUESTS, self._move_requests)
 
     async def list(self, _: web.Request) -> web.Response:
         workers = [describe_worker(member) for member in self._registry.members]
@@ -59,21 +65,47 @@ class WorkerRoutes:
         return json_response({**describe_worker(member), "worker_id": member.id}, headers=headers)
 
     async def delete(self, request: web.Request) -> web.Response:
-        return await self._remove(request.match_info["id"])
+        return await self._remove(request.match_info["id"], request)
 
     async def delete_by_url(self, request: web.Request) -> web.Response:
         spec, _ = await read_body(request, WorkerSpec)
-        return await self._remove(spec.url)
+        return await self._remove(spec.url, request)
 
-    async def _remove(self, id_or_url: str) -> web.Response:
+    async def _remove(self, id_or_url: str, request: web.Request) -> web.Response:
+        if _is_forced(request):
+            # Shielded, or a client that hangs up would leave some peers' requests where they are.
+            return await asyncio.shield(self._remove_by_force(id_or_url.rstrip("/")))
         member = self._find(id_or_url)
         await self._sync.remove(member)
         return json_response({"status": "removed", "id": member.id, "url": member.worker.url})
 
+    async def _remove_by_force(self, id_or_url: str) -> web.Response:
+        """If it was removed before, only the peers that still wait for it know it."""
+        member = self._registry.find(id_or_url)
+        if member:
+            await self._sync.remove(member)
+        own = await self._move_requests(id_or_url)
+        theirs = await self._sync.peers.rpc.call(Method.MOVE_REQUESTS, id_or_url)
+        answers = [answer for answer in (own, *theirs.values()) if answer]
+        if not (member or answers):
+            raise _unknown(id_or_url)
+        named = {"id": member.id, "url": member.worker.url} if member else answers[0]
+        moved = sum(answer["moved"] for answer in answers)
+        return json_response({"status": "removed", **named, "moved": moved})
+
+    async def _move_requests(self, id_or_url: str) -> dict[str, Any] | None:
+        """Peers send each other the result, so its keys keep their names."""
+        if not (members := self._registry.find_removed(id_or_url)):
+            return None
+        removed = {member.worker.health for member in members}
+        running = list(self._traffic.running.items())
+        moved = {ticket for attempt, ticket in running if attempt.leave(removed)}
+        return {"id": members[0].id, "url": members[0].worker.url, "moved": len(moved)}
+
     def _find(self, id_or_url: str) -> Member:
         member = self._registry.find(id_or_url.rstrip("/"))
         if member is None:
-            raise TokenwayError(404, f"no worker has the id or URL {id_or_url[:200]!r}")
+            raise _unknown(id_or_url)
         return member
 
     async def _admit(self, member: Member, spec: WorkerSpec, was_known: bool) -> None:
@@ -83,6 +115,17 @@ class WorkerRoutes:
             message = f"{spec.url} is not routable: {member.problem}"
             raise TokenwayError(503, message, param="url", code="worker_not_routable")
         await self._sync.share(member, None if was_known else spec.api_key, self._startup_timeout)
+
+
+def _is_forced(request: web.Request) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(request.query.get("force", False))
+    except ValidationError:
+        raise FieldError("force", "must be true or false") from None
+
+
+def _unknown(id_or_url: str) -> TokenwayError:
+    return TokenwayError(404, f"no worker has the id or URL {id_or_url[:200]!r}")
 
 
 def describe_worker(member: Member) -> dict[str, Any]:
