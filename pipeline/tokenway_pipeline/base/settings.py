@@ -58,3 +58,10 @@ class AdmissionSettings:
     queue_size: int
     queue_timeout: float
     per_second: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class SessionLimits:
+    max_age: float  # in seconds, from its creation
+    max_bytes: int  # of one session in the store
+    max_count: int  # of the open sessions

@@ -6,15 +6,19 @@ that a refusal can give them.
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from typing import cast
+from typing import Protocol, cast
 
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.ports.engine import Constraint, LogprobOptions, RequestKind
+from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.conversation import Conversation
-from tokenway_pipeline.preparation.prompts import PromptInput, check_sample_count, is_batch
+from tokenway_pipeline.preparation.pools import Target
+from tokenway_pipeline.preparation.prepared import Sample
+from tokenway_pipeline.preparation.prompts import Prompt, PromptInput, check_sample_count, is_batch
 from tokenway_pipeline.preparation.schemas import CacheFields, SamplingFields, TrainerFields
+from tokenway_pipeline.preparation.tools import Offer
 
 
 class Task(Enum):
@@ -87,6 +91,16 @@ class SampleOptions(Record):
     stream_interval: int | None = None
 
 
+class SessionTurn(Protocol):
+    """What an RL session does to the one chat of a request."""
+
+    def prompt(self, chat: Conversation, offer: Offer, target: Target, audit: Audit) -> Prompt:
+        """In place of the rendered chat."""
+
+    def complete(self, sample: Sample) -> Sample:
+        """Adds what the session needs of the worker."""
+
+
 class Generation(Record):
     id: str  # of the reply
     prompts: Sequence[RawPrompt | ChatPrompt]
@@ -98,6 +112,7 @@ class Generation(Record):
     cache_fields: CacheFields | None = None
     # For an API that is not chat's: puts its own names for chat's fields in a refusal or a warning.
     rename: Callable[[str], str] | None = None
+    session: SessionTurn | None = None
 
 
 def raw_prompts(

@@ -35,6 +35,7 @@ class Request(Record):
     settings: RequestSettings = RequestSettings()
     needs_tokens: bool = False  # It becomes samples or is refused, and is never relayed.
     recalled_bytes: int = 0  # how much of its prompt comes from the store
+    alias: str | None = None  # one more id by which it can be aborted
 
     @property
     def samples_over_http(self) -> bool:

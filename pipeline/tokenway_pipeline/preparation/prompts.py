@@ -21,15 +21,20 @@ class Prompt(Record):
 
 
 class PromptTooLongError(FieldError):
-    def __init__(self, field: str, size: str, model: Model) -> None:
+    def __init__(self, field: str, size: str, model: Model, max_seq_len: int | None = None) -> None:
+        """A session's `max_seq_len` is named in the same words, since agents know them."""
+        context, most = model.context_length, model.max_prompt_length
+        if max_seq_len is not None:
+            context, most = max_seq_len, max_seq_len - 1
+        whose = "" if max_seq_len is None else " (the session's max_seq_len)"
         super().__init__(
             field,
             f"the prompt has {size}, but this model's maximum context length is "
-            f"{model.context_length} tokens, of which a prompt may take {model.max_prompt_length}",
+            f"{context} tokens{whose}, of which a prompt may take {most}",
             code="context_length_exceeded",
         )
         self.size = size  # with its unit
-        self.most_tokens = model.max_prompt_length
+        self.most_tokens = most
 
 
 def is_batch(given: PromptInput) -> bool:

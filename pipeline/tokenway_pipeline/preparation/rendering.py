@@ -4,12 +4,15 @@ from functools import partial
 from typing import Any
 
 from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.omissions import find_omissions
+from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.conversation import Conversation
 from tokenway_pipeline.preparation.images import ChatImages
 from tokenway_pipeline.preparation.messages import prepare_messages, reasoning_field
+from tokenway_pipeline.preparation.prompts import PromptTooLongError
 from tokenway_pipeline.preparation.tools import Offer
 
 # Where the final message's text ends. The space shows whether the template trims that text.
@@ -49,6 +52,21 @@ def render_chat(
     if not text.isascii():
         _check_encodable(text)
     return template.cut(text, _find_end(text)) if chat.continue_final_message else text
+
+
+def render_within_context(
+    chat: Conversation,
+    offer: Offer,
+    model: Model,
+    audit: Audit,
+    images: ChatImages | None = None,
+    field: str = "messages",
+) -> str:
+    """For a prompt. A renderer that also tokenizes stops once it is too long."""
+    try:
+        return render_chat(chat, offer, model.chat_template, audit, images, model.max_prompt_length)
+    except TooManyTokensError as error:
+        raise PromptTooLongError(field, str(error), model) from None
 
 
 def prepare_tools(chat: Conversation, template: ChatTemplate, audit: Audit) -> list[dict[str, Any]]:

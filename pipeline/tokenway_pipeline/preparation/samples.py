@@ -6,7 +6,6 @@ from tokenway_pipeline.fleet import can_serve
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats.opening import read_opening
-from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError
 from tokenway_pipeline.ports.engine import CacheKeys, Constraint
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.chat_constraints import settle_constraint, with_patterns
@@ -22,12 +21,13 @@ from tokenway_pipeline.preparation.generation import (
     Generation,
     RawPrompt,
     SampleOptions,
+    SessionTurn,
 )
 from tokenway_pipeline.preparation.images import ChatImages, check_beside_images, refuse_beside_ids
 from tokenway_pipeline.preparation.pools import Target, for_each_prompt
 from tokenway_pipeline.preparation.prepared import Parsing, Sample, Stops
-from tokenway_pipeline.preparation.prompts import Prompt, PromptTooLongError, read_prompt
-from tokenway_pipeline.preparation.rendering import render_chat
+from tokenway_pipeline.preparation.prompts import Prompt, read_prompt
+from tokenway_pipeline.preparation.rendering import render_within_context
 from tokenway_pipeline.preparation.sampling import for_sample, read_sampling, read_stops
 from tokenway_pipeline.preparation.tools import read_offer
 
@@ -35,7 +35,7 @@ from tokenway_pipeline.preparation.tools import read_offer
 def make_samples(
     generation: Generation, target: Target, audit: Audit, *, embeds: bool
 ) -> list[Sample]:
-    model, trainer = target.model, generation.trainer_fields
+    model, trainer, session = target.model, generation.trainer_fields, generation.session
     loras = for_each_prompt(target.loras, len(generation.prompts))
     samples: list[Sample] = []
     settled = None
@@ -44,7 +44,7 @@ def make_samples(
         # The prompts of a batch often share these, and reading them can be most of the work.
         is_shared = options.sampling is settled
         if isinstance(asked, ChatPrompt):
-            prompt, options, parsing, stops = _prepare_chat(asked, options, target, audit)
+            prompt, options, parsing, stops = _prepare_chat(asked, options, target, session, audit)
         else:
             prompt = _read_raw(asked, model)
             stops = stops if is_shared else read_stops(options, model)
@@ -91,7 +91,7 @@ def make_samples(
             )
             for index in range(options.sampling.n)
         ]
-    return samples
+    return list(map(session.complete, samples)) if session else samples
 
 
 def _cache_keys(generation: Generation, prompt_index: int, audit: Audit) -> CacheKeys | None:
@@ -113,7 +113,11 @@ def _read_raw(raw: RawPrompt, model: Model) -> Prompt:
 
 
 def _prepare_chat(
-    chat: ChatPrompt, options: SampleOptions, target: Target, audit: Audit
+    chat: ChatPrompt,
+    options: SampleOptions,
+    target: Target,
+    session: SessionTurn | None,
+    audit: Audit,
 ) -> tuple[Prompt, SampleOptions, Parsing | None, Stops]:
     """The options come back with the one constraint that the chat's tools and format make."""
     model, conversation = target.model, chat.conversation
@@ -123,15 +127,15 @@ def _prepare_chat(
         offer = with_patterns(offer, chat.argument_patterns, target, audit)
     if raw is None:
         conversation = with_template_fields(conversation, model, audit)
-        template, most = model.chat_template, model.max_prompt_length
-        try:
-            text = render_chat(conversation, offer, template, audit, images, most)
-        except TooManyTokensError as error:
-            raise PromptTooLongError(chat.field, str(error), model) from None
-        raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
     else:
         refuse_beside_ids(conversation, raw.field)
-    prompt = images.attach_to(_read_raw(raw, model))
+    if session:
+        prompt = session.prompt(conversation, offer, target, audit)
+    else:
+        if raw is None:
+            text = render_within_context(conversation, offer, model, audit, images, chat.field)
+            raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
+        prompt = images.attach_to(_read_raw(raw, model))
     tail, parallel, constraint = read_prompt_tail(prompt, model), chat.parallel_tool_calls, None
     if settled := settle_constraint(options.constraints, offer, parallel, tail, target, audit):
         field, constraint = settled

@@ -10,7 +10,7 @@ from tokenway_pipeline.base.trace_context import read_trace_context
 from tokenway_pipeline.ports.client import Client
 from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
-from tokenway_pipeline.processing.writers import SampleWriter
+from tokenway_pipeline.processing.writers import OutputListener, SampleWriter
 from tokenway_pipeline.selection.placement import EXPLAIN_HEADER, Placement, explain
 
 logger = logging.getLogger(__name__)
@@ -71,6 +71,10 @@ class Reply:
         writer: SampleWriter = self._writer.sample_writer(sample)
         self._writer.samples[sample.index] = writer
         return writer
+
+    def output_for(self, writer: SampleWriter) -> OutputListener:
+        assert self._writer is not None
+        return self._writer.output_for(writer)
 
     def end_sample(self, events: ReplyBytes) -> None:
         """The last sample's events go out in one write with the stream's own ending."""

@@ -43,6 +43,7 @@ class SampleSink(Sink):
         "_finishes",
         "_gathers",
         "_ids",
+        "_output",
         "_owes_prompt",
         "_parser",
         "_resumed_at",
@@ -62,6 +63,7 @@ class SampleSink(Sink):
         self._sample = sample
         self._sampling = sample.sampling  # with the defaults of the worker that began the output
         self._writer = reply.sample_writer(sample)
+        self._output = reply.output_for(self._writer)
         self._streams = reply.is_stream
         self._vocab_size = max(sample.model.vocab_size, sample.model.tokenizer.size)
         self._decoder = StopDecoder(sample)
@@ -137,12 +139,12 @@ class SampleSink(Sink):
         writer.completion_tokens = decoder.count
         if not self._streams:
             self._texts.append(text)
-            writer.add((), ids, logprobs)
+            self._output.add((), ids, logprobs)
             return
         pieces = self._pieces_of(text)
         if self._gathers:
-            writer.add(pieces, ids, logprobs)
-        elif events := writer.add_as_events(pieces, ids, logprobs):
+            self._output.add(pieces, ids, logprobs)
+        elif events := self._output.add_as_events(pieces, ids, logprobs):
             self.has_shown = True
             if not self._write(events):
                 self._wait_for_the_client()
@@ -265,12 +267,12 @@ class SampleSink(Sink):
             self.reply.mismatch(sample.id, "output_ids", counts)
         if sample.extras is not None and (writer.completion_tokens or finish.reason != "abort"):
             tensors, store_ref, faults = self._settle_rows()
-            writer.add_tensors(tensors, store_ref)
+            self._output.add_tensors(tensors, store_ref)
             for fault in faults:
                 self.reply.mismatch(sample.id, *fault)
         writer.drop_unused_labels()
         rest = "".join([*self._texts, self._decoder.flush()])
-        writer.add(self._pieces_of(rest, finish), [], None)
+        self._output.add(self._pieces_of(rest, finish), [], None)
         writer.close(finish)
         if self._streams:
             self.reply.end_sample(writer.events())

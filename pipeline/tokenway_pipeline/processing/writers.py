@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.base.lazy_bytes import ReplyBytes
@@ -98,6 +98,20 @@ class SampleWriter(ABC):
         return self.parser.reasoning_tokens(self.arrived_ids[: self.completion_tokens])
 
 
+class OutputListener(Protocol):
+    """The part of a `SampleWriter` that is given the output."""
+
+    def add(self, pieces: Sequence[Piece], ids: list[int], logprobs: Logprobs | None) -> None: ...
+
+    def add_as_events(
+        self, pieces: Sequence[Piece], ids: list[int], logprobs: Logprobs | None
+    ) -> ReplyBytes: ...
+
+    def add_tensors(
+        self, tensors: Mapping[str, Rows], store_ref: Mapping[str, Any] | None
+    ) -> None: ...
+
+
 def plain_text(pieces: Sequence[Piece]) -> str:
     """Output that is not parsed comes as one piece of content, or none."""
     return cast(Content, pieces[0]).text if pieces else ""
@@ -119,6 +133,10 @@ class ReplyWriter(ABC, Generic[WriterT]):
 
     @abstractmethod
     def sample_writer(self, sample: Sample) -> WriterT: ...
+
+    def output_for(self, writer: SampleWriter) -> OutputListener:
+        """A session puts itself in between, to hear more than its agent is shown."""
+        return writer
 
     @abstractmethod
     def body(self) -> ReplyBytes:

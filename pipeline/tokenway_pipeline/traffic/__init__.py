@@ -46,6 +46,7 @@ class Ticket:
     __slots__ = (
         "_aborted",
         "_aborted_prefixes",
+        "_alias",
         "_ids",
         "_request_id",
         "has_run",
@@ -63,6 +64,7 @@ class Ticket:
         self.has_run = False  # whether a worker has had any of it
         self.retraction: Literal["retracted", "aborted"] | None = None  # what the last one did
         self._request_id: str | None = None
+        self._alias: str | None = None
         self._ids: tuple[str, ...] = ()
         self._aborted: set[str | None] = set()
         self._aborted_prefixes: tuple[str, ...] = ()  # before it had its ids
@@ -84,20 +86,20 @@ class Ticket:
             if not traffic.by_id[name]:
                 del traffic.by_id[name]
 
-    def name(self, request_id: str, part_ids: Iterable[str]) -> None:
+    def name(self, request_id: str, part_ids: Iterable[str], alias: str | None = None) -> None:
         """Give the ids by which the request, or one prompt of its batch, can be aborted."""
-        self._request_id = request_id
-        self._ids = tuple({request_id, *part_ids})
+        self._request_id, self._alias = request_id, alias
+        self._ids = tuple({request_id, alias or request_id, *part_ids})
         self.traffic.unnamed.discard(self)
         for name in self._ids:
             self.traffic.by_id.setdefault(name, []).append(self)
         if prefixes := self._aborted_prefixes:
             self._aborted.update(name for name in self._ids if name.startswith(prefixes))
-        if request_id in self._aborted:
+        if request_id in self._aborted or alias in self._aborted:
             self._aborted.add(None)
 
     def abort(self, name: str | None) -> None:
-        name = None if name == self._request_id else name
+        name = None if name in (self._request_id, self._alias) else name
         self._aborted.add(name)
         for listener in self.listeners.copy():
             listener(name)

@@ -2,6 +2,7 @@
 
 from tokenway.api.exchanges import InferenceRoute, OpenExchanges
 from tokenway.api.http.controls import ControlRoutes
+from tokenway.api.http.sessions import SessionRoutes
 from tokenway.api.http.status import StatusRoutes
 from tokenway.api.http.stored_responses import StoredResponseRoutes
 from tokenway.api.http.workers import WorkerRoutes
@@ -16,6 +17,7 @@ from tokenway_pipeline.dialects.responses import ResponsesDialect
 from tokenway_pipeline.dialects.responses.storing import ResponseStore
 from tokenway_pipeline.ports.store import Store
 from tokenway_pipeline.run import Pipeline
+from tokenway_pipeline.sessions import Sessions
 
 
 class Handlers:
@@ -42,6 +44,8 @@ class Handlers:
             for path in DIALECTS
         }
         self.controls = ControlRoutes(registry, pipeline, sync.peers)
+        sessions = Sessions(store, config.session_limits(), metrics.session_roots.counts)
+        self.sessions = SessionRoutes(sessions, registry, self.controls)
         self.status = StatusRoutes(registry, exchanges, sync.peers)
         self.workers = WorkerRoutes(
             registry, sync, pipeline.traffic, config.worker_startup_timeout_secs

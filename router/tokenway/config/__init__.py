@@ -11,6 +11,7 @@ from tokenway.config.observing import DEFAULT_PROMETHEUS_PORT, ObservingFlags
 from tokenway.config.reliability import HealthFlags, LimitFlags, RetryFlags
 from tokenway.config.routing import ModelFlags, RoutingFlags
 from tokenway.config.serving import ListeningFlags, SharingFlags, StoringFlags
+from tokenway.config.sessions import SessionFlags
 from tokenway.config.workers import DiscoveryFlags, WorkerFlags
 from tokenway_pipeline.base.settings import ROUTING_KEY_HEADERS, RequestSettings
 
@@ -30,6 +31,7 @@ class RouterConfig(
     RoutingFlags,
     DiscoveryFlags,
     WorkerFlags,
+    SessionFlags,
     StoringFlags,
     SharingFlags,
     ListeningFlags,

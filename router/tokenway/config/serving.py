@@ -44,7 +44,7 @@ class SharingFlags:
             raise ConfigError("--state-namespace needs --state-url")
 
 
-STORING = "Stored responses"
+STORING = "The store"
 _TEN_YEARS = 315_360_000
 
 

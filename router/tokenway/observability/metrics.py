@@ -10,6 +10,7 @@ from tokenway.fleet.registry import Registry
 from tokenway.observability.collectors import Counter, Histogram, TrafficReadings, WorkerReadings
 from tokenway_pipeline.ports.observer import Generating
 from tokenway_pipeline.run import Pipeline
+from tokenway_pipeline.sessions.records import Reason
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _STAGE_BUCKETS = (0.00005, 0.0002, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600)
@@ -44,6 +45,12 @@ class Metrics:
             "Moves to another worker: a resume goes on from the tokens so far, a restart does not.",
             "kind",
             known=("resume", "restart"),
+        )
+        self.session_roots = Counter(
+            "tokenway_session_roots",
+            "Turns of RL sessions that began a trajectory, by why they continued none.",
+            "reason",
+            known=[reason.value for reason in Reason],
         )
         self.duration = Histogram(
             "tokenway_request_duration_seconds",

@@ -1,6 +1,7 @@
 """JSON bodies in and out, and the one place where an exception becomes an error response."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ _ADVICE = {
 }
 # A client's pool would otherwise send its next try down the same connection.
 _LAST_ON_A_CONNECTION = ("shutting_down", "unreadable_body")
+_IN_A_SESSION = re.compile(r"^/sessions/[^/]+(/v1(?=/v1/))?(?=/)")
 
 
 def json_response(
@@ -94,6 +96,8 @@ def _hint(request: web.Request) -> str:
     path = request.path.rstrip("/")
     if path == "/metrics":
         return "; the metrics are on --prometheus-port"
+    if _IN_A_SESSION.match(path):  # The same route outside it would record nothing.
+        return "; a session serves chat, responses, messages, token counts and models under /v1"
     known = {resource.canonical for resource in request.app.router.resources()}
     parts = path.split("/")
     for count in 2, 1:
@@ -110,7 +114,7 @@ async def error_bodies(request: web.Request, handler: Handler) -> web.StreamResp
         return await handler(request)
     except Exception as error:
         headers = {REQUEST_ID_HEADER: request_id(request.headers)}
-        dialect = DIALECTS.get("/" + request.path.strip("/"))
+        dialect = DIALECTS.get(_IN_A_SESSION.sub("", "/" + request.path.strip("/")))
         response = error_response(as_client_error(error, request), headers, dialect)
         if isinstance(error, web.HTTPMethodNotAllowed):
             response.headers["Allow"] = error.headers["Allow"]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any, Literal
@@ -17,10 +17,12 @@ from tokenway.api.http.controls import (
     EngineCallBody,
     PauseBody,
 )
+from tokenway.api.http.sessions import AGENT_PATHS, SESSION
 from tokenway.api.http.workers import WorkerSpec
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.preparation.schemas import Body
+from tokenway_pipeline.sessions.options import SessionOptions
 
 JSON, EVENTS = "application/json", "text/event-stream"
 
@@ -88,6 +90,20 @@ OPERATIONS: dict[str, Operation] = {
     "GET /flush_cache": _FLUSH,
     "GET /get_loads": Operation("Each worker's load"),
     "GET /engine_metrics": Operation("All workers' Prometheus metrics", media=("text/plain",)),
+    "POST /sessions": Operation("Open an RL session", (SessionOptions,)),
+    "GET /sessions": Operation("The open sessions"),
+    f"GET {SESSION}": Operation("A session's settings, and its turns as a tree"),
+    f"DELETE {SESSION}": Operation("End a session, and abort its open turns"),
+    f"GET {SESSION}/trajectories": Operation(
+        "A session's tokens, loss masks and logprobs",
+        media=(JSON, "application/octet-stream"),
+        query=("format",),
+    ),
+}
+OPERATIONS |= {
+    name.replace(" ", f" {SESSION}"): replace(one, summary=f"{one.summary}, in a session")
+    for name, one in OPERATIONS.items()
+    if name.split()[1].startswith((*AGENT_PATHS, "/v1/models"))
 }
 
 

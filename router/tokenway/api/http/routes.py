@@ -12,6 +12,7 @@ from tokenway.api.http.bodies import error_bodies, json_response
 from tokenway.api.http.controls import ENGINE_CALLS
 from tokenway.api.http.exchange import HttpExchange
 from tokenway.api.http.listening import SHORTCUTS
+from tokenway.api.http.sessions import AGENT_PATHS, SESSION
 from tokenway.api.http.wire import WriteBatch
 from tokenway.api.warnings import WARNING_HEADER
 from tokenway.config import RouterConfig
@@ -80,6 +81,22 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
             (method, path, warning_if_cut_off(run, handlers.peers) if run in changing else run)
             for method, path, run in admin
         ]
+    sessions = handlers.sessions
+    for path in AGENT_PATHS:
+        turn = sessions.turn(handlers.dialects[path], handlers.inference[path])
+        serving.append(("POST", SESSION + path, turn))
+    serving += [
+        (method, SESSION + path, sessions.within(run))
+        for method, path, run in serving
+        if path.startswith(("/v1/models", "/v1/responses/"))
+    ]
+    admin += [
+        ("POST", "/sessions", sessions.create),
+        ("GET", "/sessions", sessions.list),
+        ("GET", SESSION, sessions.get),
+        ("DELETE", SESSION, sessions.delete),
+        ("GET", SESSION + "/trajectories", sessions.trajectories),
+    ]
     groups = [
         Group("probes", probes, None),
         Group("serving", serving, config.api_key),
@@ -102,6 +119,12 @@ def make_app(config: RouterConfig, handlers: Handlers) -> web.Application:
         (method, path, guarded(handler, group.key))
         for group in route_groups(config, handlers)
         for method, path, handler in group.routes
+    ]
+    # Anthropic's clients add /v1 to a session's base URL, which has it already.
+    routes += [
+        (method, path.replace("/v1/", "/v1/v1/"), handler)
+        for method, path, handler in routes
+        if path.startswith(SESSION + "/v1/")
     ]
     app = web.Application(client_max_size=config.max_payload_size, middlewares=[error_bodies])
     # A base URL that ends in a slash gives `//generate`; a careless path gives `/generate/`.
