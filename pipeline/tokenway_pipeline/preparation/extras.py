@@ -26,6 +26,10 @@ def settle_logprobs(
     if (options := asked.logprobs) is None:
         return None
     check_ids(options.token_ids, "token_ids_logprob", model)
+    if len(options.token_ids) > model.vocab_size:
+        raise FieldError(
+            "token_ids_logprob", f"has more ids than the vocabulary's {model.vocab_size}"
+        )
     if options.top > model.vocab_size:
         raise FieldError("top_logprobs_num", f"is above the vocabulary of {model.vocab_size}")
     if asked.ignores_logprobs:

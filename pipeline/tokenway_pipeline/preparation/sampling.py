@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from tokenway_pipeline.base import limits
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.json import to_json
 from tokenway_pipeline.base.records import replace
@@ -46,6 +47,9 @@ def read_sampling(
         audit.need(length.least_field, Feature.MIN_TOKENS)
     if fields.custom_params:
         audit.need(prefix + "custom_params", Feature.SGLANG)
+        if _count_values(fields.custom_params) > limits.MAX_CUSTOM_VALUES:
+            cause = f"holds over {limits.MAX_CUSTOM_VALUES} values"
+            raise FieldError(prefix + "custom_params", cause)
     if fields.stop_token_ids:
         check_ids(fields.stop_token_ids, prefix + "stop_token_ids", model)
     return Sampling(
@@ -59,7 +63,9 @@ def read_sampling(
         max_new_tokens=length.most,
         min_new_tokens=length.least,
         ignore_eos=fields.ignore_eos,
-        stop_token_ids=fields.stop_token_ids or (),
+        stop_token_ids=_without_many_repeats(fields.stop_token_ids, model)
+        if fields.stop_token_ids
+        else (),
         logit_bias=_read_logit_bias(fields.logit_bias, prefix + "logit_bias", model)
         if fields.logit_bias
         else {},
@@ -116,6 +122,16 @@ def _only_constraint(constraints: dict[str, Constraint], audit: Audit) -> Constr
         return None
     audit.need(field, Feature.CONSTRAINT)
     return constraints[field]
+
+
+def _without_many_repeats(ids: list[int], model: Model) -> list[int]:
+    return ids if len(ids) <= model.vocab_size else sorted(set(ids))
+
+
+def _count_values(value: object) -> int:
+    if isinstance(value, dict | list):
+        return 1 + sum(map(_count_values, value.values() if isinstance(value, dict) else value))
+    return 1
 
 
 def _checked_params(value: T, field: str, depth: int = 0) -> T:

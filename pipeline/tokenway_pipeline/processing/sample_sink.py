@@ -35,6 +35,8 @@ from tokenway_pipeline.processing.reply import Reply
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.processing.stop_decoder import StopDecoder
 
+_TOKENS_PARSED_AT_ONCE = 1024
+
 
 class SampleSink(Sink):
     __slots__ = (
@@ -45,7 +47,9 @@ class SampleSink(Sink):
         "_ids",
         "_output",
         "_owes_prompt",
+        "_parse_at",
         "_parser",
+        "_pieces",
         "_resumed_at",
         "_retracted_at",
         "_rows",
@@ -69,7 +73,9 @@ class SampleSink(Sink):
         self._decoder = StopDecoder(sample)
         self._parser = SampleParser(sample, sample.parsing) if sample.parsing else None
         self._writer.parser = self._parser
-        self._texts: list[str] = []  # of a whole reply, which is parsed in one go
+        self._texts: list[str] = []  # of a whole reply, which is parsed in few goes
+        self._pieces: Sequence[Piece] = ()
+        self._parse_at = _TOKENS_PARSED_AT_ONCE
         self._checks = sample.logprobs is not None or sample.extras is not None
         self._ids = self._writer.arrived_ids
         self._resumed_at = self._retracted_at = 0  # in tokens
@@ -139,6 +145,8 @@ class SampleSink(Sink):
         writer.completion_tokens = decoder.count
         if not self._streams:
             self._texts.append(text)
+            if decoder.count >= self._parse_at and self._parser is not None:
+                self._parse_so_far()
             self._output.add((), ids, logprobs)
             return
         pieces = self._pieces_of(text)
@@ -148,6 +156,12 @@ class SampleSink(Sink):
             self.has_shown = True
             if not self._write(events):
                 self._wait_for_the_client()
+
+    def _parse_so_far(self) -> None:
+        """All of a long tool call at once would hold up the loop."""
+        text, self._texts = "".join(self._texts), []
+        self._pieces = [*self._pieces, *self._pieces_of(text)]
+        self._parse_at = self._decoder.count + _TOKENS_PARSED_AT_ONCE
 
     def _wait_for_the_client(self) -> None:
         self._hold_back()
@@ -272,7 +286,7 @@ class SampleSink(Sink):
                 self.reply.mismatch(sample.id, *fault)
         writer.drop_unused_labels()
         rest = "".join([*self._texts, self._decoder.flush()])
-        self._output.add(self._pieces_of(rest, finish), [], None)
+        self._output.add([*self._pieces, *self._pieces_of(rest, finish)], [], None)
         writer.close(finish)
         if self._streams:
             self.reply.end_sample(writer.events())

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 # A line ends in CR, LF or CRLF, and an event in an empty line. Each way to write that holds one.
 _END_MARKS = (b"\n\n", b"\n\r", b"\r\r")
 _EVENT_END = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
+_USUAL_END = re.compile(rb"\n\n")
 _DONE = re.compile(rb"(?<![^\r\n])data: ?\[DONE\]")
 _DONE_REACH = 1024  # Comments can follow it.
 # As a key with a message or an object. The word can also be a token, or a key among its logprobs.
@@ -43,7 +44,8 @@ class EventCutter:
 def split_events(events: bytes) -> Iterator[tuple[bytes, bytes | None]]:
     """Each event as it was written, with its JSON object where it has one."""
     start = 0
-    for end in _EVENT_END.finditer(events):
+    # A pattern without alternatives is found many times as fast.
+    for end in (_EVENT_END if b"\r" in events else _USUAL_END).finditer(events):
         event, start = events[start : end.end()], end.end()
         lines = [line[5:] for line in event.splitlines() if line.startswith(b"data:")]
         payload = b"\n".join(lines).strip()

@@ -28,7 +28,10 @@ from tokenway_pipeline.selection.placement import Placement
 _ID_FIELDS = ("input_ids", "prompt", "token_ids")
 # In the order in which a chat template writes them.
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "text", "prompt", "input", "query")
-_INLINE_MEDIA = re.compile(rb';base64,[^"]*')
+_INLINE_MEDIA = re.compile(rb";base64,")
+_QUOTE = re.compile(rb'"')
+# Millions of tokens. What follows in a field is not compared with the workers' caches.
+_LONGEST_TEXT_BYTES = 16 << 20
 # Decoding more would hold up other clients' tokens. Such a prompt is compared as text.
 _LONGEST_IDS_BYTES = 2 << 20
 
@@ -49,6 +52,7 @@ class RelayJob(Relay):
     wants_prompt_logprobs: bool
     # Merging a stream's expert rows takes token counts, which the client did not ask to see.
     adds_usage_on_a_pair: bool
+    long_prompt: bytes | None = None  # of a long body, read while it was prepared on a thread
 
     def takers(self, workers: list[Worker]) -> list[Worker]:
         if self.rules.generates:
@@ -70,7 +74,7 @@ class RelayJob(Relay):
         # A batch is compared as a whole, so its adapters count as one.
         adapter = self.loras[0] if len(self.loras) == 1 else self.loras or fields["lora_id"]
         salt = f"{fields['cache_salt'] or ''}{fields['extra_key'] or ''}"
-        prompt = _ids(fields.raw) or self.rules.lasting_text(_text(fields.raw))
+        prompt = self.long_prompt or prompt_bytes(fields, self.rules)
         return Cursor.start(str(adapter or ""), salt), prompt
 
     def build(self, placement: Placement, trace: TraceContext) -> Call:
@@ -83,6 +87,11 @@ class RelayJob(Relay):
         return RelaySink(self, reply)
 
 
+def prompt_bytes(fields: Fields, rules: RelayRules) -> bytes:
+    """What stands for the prompt in the workers' caches."""
+    return _ids(fields.raw) or rules.lasting_text(_text(fields.raw))
+
+
 def _ids(fields: Mapping[str, Raw]) -> bytes:
     for name in _ID_FIELDS:
         raw = fields.get(name)
@@ -93,10 +102,20 @@ def _ids(fields: Mapping[str, Raw]) -> bytes:
 
 def _text(fields: Mapping[str, Raw]) -> bytes:
     """Still as JSON: a client writes the earlier turns the same way each time."""
-    text = b"".join([fields[name] for name in _TEXT_FIELDS if name in fields])
-    # A picture has far fewer tokens than its bytes suggest.
-    text = _INLINE_MEDIA.sub(lambda media: b"%d" % crc32(media[0]), text)
-    return text or bytes(fields.get("input_ids", b""))
+    parts = [_without_media(fields[name]) for name in _TEXT_FIELDS if name in fields]
+    return b"".join(parts) or bytes(memoryview(fields.get("input_ids", b""))[:_LONGEST_TEXT_BYTES])
+
+
+def _without_media(raw: Raw) -> bytes:
+    """A picture has far fewer tokens than its bytes suggest, so its checksum stands for it."""
+    text, at, room = memoryview(raw), 0, _LONGEST_TEXT_BYTES
+    parts: list[bytes | memoryview] = []
+    while media := _INLINE_MEDIA.search(text, at, at + room):
+        quote = _QUOTE.search(text, media.end())
+        end = quote.start() if quote else len(text)
+        parts += text[at : media.start()], b"%d" % crc32(text[media.start() : end])
+        at, room = end, room - (media.end() - at)
+    return b"".join([*parts, text[at : at + room]])
 
 
 def _build(relay: RelayJob, placement: Placement, trace: TraceContext) -> Call:

@@ -18,10 +18,11 @@ from tokenway_pipeline.preparation.generation import Task
 from tokenway_pipeline.preparation.pools import Loras, lora_in_model, read_loras
 from tokenway_pipeline.preparation.prepared import Prepared, Request
 from tokenway_pipeline.preparation.prompts import check_sample_count
-from tokenway_pipeline.relay.job import RelayJob
+from tokenway_pipeline.relay.job import RelayJob, prompt_bytes
 from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
 
 _LONGEST_DEFAULT_BYTES = 256
+_LONG_BODY_BYTES = 2 << 20
 
 
 def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
@@ -74,6 +75,7 @@ def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
         adds_usage_on_a_pair=stream
         and "routed_experts" in outputs
         and not rules.shows_usage(fields),
+        long_prompt=prompt_bytes(fields, rules) if len(body) > _LONG_BODY_BYTES else None,
     )
     return Prepared(relay.id, [relay], stream, None, audit.warning_texts())
 

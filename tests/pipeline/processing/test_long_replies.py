@@ -7,12 +7,15 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
+from tests.pipeline.dialects.chat.support import MARKERS, TEMPLATE, TOOLS, saying
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO, parse_events
 from tests.support.simulators import until
+from tests.support.tiny_model import write_tiny_model
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceStub
 from tokenway_pipeline.base.json import encode, encode_lazily, lazy_array, lazy_base64
 from tokenway_pipeline.base.lazy_bytes import PIECE_NUMBERS, read_column
+from tokenway_pipeline.model.formats.parser import OutputParser
 from tokenway_worker.engines.simulator.settings import Fault
 
 IDS = [3 + i * 7 % 300 for i in range(400)]
@@ -129,6 +132,33 @@ async def test_a_stalled_reader_gets_the_waiting_tokens_in_one_event(start, faul
     assert len(events[-1]["meta_info"]["output_token_logprobs"]) == count
     assert len(events) < count - 100
     assert fault or ending == "[DONE]"
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])
+async def test_a_long_whole_reply_is_parsed_in_parts(start, tmp_path, monkeypatch, path):
+    model = write_tiny_model(tmp_path, template=TEMPLATE, extra_special=MARKERS)
+    cluster = await start(model=model, reasoning_parser="qwen3", tool_call_parser="qwen25")
+    thought, text, arguments = "Hm, so. " * 200 + "Yes", "Wait. " * 250 + "Now", {"days": [7] * 500}
+    call = json.dumps({"name": "forecast", "arguments": arguments})
+    said = saying(cluster, f"<think>{thought}</think>{text}<tool_call>\n{call}\n</tool_call>")
+    function = TOOLS[0]["function"]
+    asked = {
+        CHAT: {"messages": HELLO, "tools": TOOLS},
+        "/v1/responses": {"input": "Hello", "tools": [{"type": "function", **function}]},
+        "/v1/messages": {
+            "model": "any",
+            "messages": HELLO,
+            "max_tokens": 7000,
+            "thinking": {"type": "enabled", "budget_tokens": 6000},
+            "tools": [{"name": function["name"], "input_schema": function["parameters"]}],
+        },
+    }[path]
+    fed, feed = [], OutputParser.feed
+    monkeypatch.setattr(OutputParser, "feed", lambda p, text: fed.append(text) or feed(p, text))
+    reply = (await cluster.post(path, asked | said)).text
+    assert reply.count(json.dumps(thought)) == reply.count(json.dumps(text)) == 1
+    assert reply.count("7") >= 500
+    assert not any(call in part for part in fed)
 
 
 def test_lazy_parts_are_made_only_when_they_are_read():

@@ -16,7 +16,7 @@ from tokenway_pipeline.dialects.sglang.meta_info import (
     read_meta_form,
 )
 from tokenway_pipeline.model import Model
-from tokenway_pipeline.ports.engine import Logprobs
+from tokenway_pipeline.ports.engine import Finish, Logprobs
 from tokenway_pipeline.preparation.prepared import Sample
 from tokenway_pipeline.processing.writers import ReplyWriter
 
@@ -33,6 +33,7 @@ class Envelope:
     ) -> None:
         options = request.stream_options or _NO_STREAM_OPTIONS
         self.include_usage = options.include_usage
+        self.ends_with_usage = options.include_usage or not request.stream
         self.usage_in_each_event = options.continuous_usage_stats
         self.token_ids = request.return_token_ids
         self.prompt_token_ids = request.return_prompt_token_ids or request.return_token_ids
@@ -64,9 +65,16 @@ class OpenAIChoice(MetaInfoWriter):
         self._shows_usage = envelope.usage_in_each_event
         self._ids: list[int] = []
         self._prompt_ids_due = envelope.prompt_token_ids
+        self.counted_reasoning: int | None = None
 
     @abstractmethod
     def whole(self) -> dict[str, Any]: ...
+
+    def close(self, finish: Finish) -> None:
+        super().close(finish)
+        # Counting those of all the choices at the end would hold up the loop.
+        if self._envelope.ends_with_usage:
+            self.counted_reasoning = self.reasoning_tokens()
 
     def _with_usage(self, events: bytes) -> bytes:
         """As in the engines, the counts are this choice's own."""
@@ -151,7 +159,7 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
         reasoning = None
         for choice in self.in_order():
             completion += choice.completion_tokens
-            if (count := choice.reasoning_tokens()) is not None:
+            if (count := choice.counted_reasoning) is not None:
                 reasoning = (reasoning or 0) + count
             # A prompt counts once, with its first sample: the others found what that one cached.
             if choice.sample.prompt_index == prompts:

@@ -103,7 +103,8 @@ def _experts(size: int) -> Json:
 
 
 def _hidden_states(size: int) -> Json:
-    return _generate(size, return_hidden_states=True)
+    """A prefix that is cached has none, so the prompt is new."""
+    return _generate(size, return_hidden_states=True) | {"input_ids": [size] * size}
 
 
 def _cumulative(size: int) -> Json:
