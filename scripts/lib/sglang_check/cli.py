@@ -127,11 +127,13 @@ class _Round:
             return None
         session, setup, pair = self._session, self._setup, self._args.pair
         failures, ways, flags = 0, list(self._args.ways), DEFAULTS[self._defaults].flags
-        async with serving(session, setup, "http", flags) as urls:
+        # These two differ only in the router, so either one's engine can be the reference.
+        first: Way = "tokens" if "tokens" in ways and "http" not in ways else "http"
+        async with serving(session, setup, first, flags) as urls:
             expected = await self._ask_engine(urls)
-            if "http" in ways and not pair:
-                ways.remove("http")
-                failures += await self._check("http", urls, expected)
+            if first in ways and not pair:
+                ways.remove(first)
+                failures += await self._check(first, urls, expected)
         for way in ways:
             async with serving(session, setup, way, flags, pair=pair) as urls:
                 failures += await self._check(f"{way}-pair" if pair else way, urls, expected)
