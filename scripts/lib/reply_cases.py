@@ -102,6 +102,8 @@ class Cases:
             ("/v1/detokenize", "ids", {"tokens": [1, 270, 280], "skip_special_tokens": False}),
             ("/v1/detokenize", "batch", {"tokens": [[270], [1, 280]]}),
             ("/v1/detokenize", "unknown id", {"tokens": [10**6]}),
+            ("/tokenize", "text", {"prompt": "Hello wörld"}),
+            ("/detokenize", "ids", {"tokens": [1, 270, 280]}),
         ):
             yield Case(f"{route} {name}", route, body)
 
