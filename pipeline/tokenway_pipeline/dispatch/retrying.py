@@ -182,19 +182,28 @@ class RetryLoop:
     def _set_aside(self, sink: Sink) -> None:
         """After a retraction. What cannot be continued exactly ends here, with its tokens."""
         ticket, rest = self._ticket, sink.remainder_for_new_weights()
-        if rest is None or not all(can_hold(rest, worker) for worker in self._workers):
+        if rest is not None and all(can_hold(rest, worker) for worker in self._workers):
+            self._job, self.resumed_sink = rest, sink
+        elif self._may_restart(sink):
+            self._job, self.resumed_sink = self._original, None
+        else:
             ticket.retraction, self._is_over = "aborted", True
             sink.finish(aborted=True)
             return
         ticket.retraction = ticket.retraction or "retracted"
-        self._job, self.resumed_sink = rest, sink
         self._count, self.waited = 0, 0.0
 
     def _follow_retraction(self, sink: Sink) -> None:
         """The others were retracted while this job was between a failure and its next attempt."""
         if (rest := sink.remainder_for_new_weights()) is None:
-            raise AbortedError
+            if not self._may_restart(sink):
+                raise AbortedError
+            rest, self.resumed_sink = self._original, None
         self._job, self._count = rest, 0
+
+    def _may_restart(self, sink: Sink) -> bool:
+        job = self._original
+        return not isinstance(job, Relay) and job.hides_retraction and not sink.has_shown
 
     async def _back_off(self) -> None:
         settings = self._retries.settings

@@ -134,6 +134,8 @@ class Sample(Record):
     weight_version: str | None = None
     images: Sequence[Image] = ()  # With any, the prompt is longer than `prompt_ids`.
     cache_keys: CacheKeys | None = None
+    # Whether a retraction that it cannot go on from restarts it, rather than aborts it.
+    hides_retraction: bool = False
 
     def is_relayed_to(self, worker: Worker) -> bool:
         return worker.relays and not (self.over_http and worker.profile.takes_samples)

@@ -2,6 +2,7 @@
 
 Clients change what they echo: they drop reasoning, turn null into "", add keys, renumber calls and
 write arguments anew. So each message is reduced to what it says, and a digest runs over those.
+Turns are stored with their digests, so how these are made is part of the stored format.
 """
 
 from collections.abc import Mapping, Sequence
@@ -113,7 +114,8 @@ def _gist(message: Json, position: int, calls: list[object]) -> bytes:
     if role == "tool":
         others.pop("name", None)
         answers = calls.index(answers) if answers in calls else answers
-    return _sorted_json((role, _text(message.get("content"), position), answers, others))
+    text = _text(message.get("content"), position).encode()  # Most of a body, so it is not escaped.
+    return _sorted_json((role, answers, others, xxh3_128_digest(text)))
 
 
 def _reply_gist(message: Json, position: int) -> bytes:
@@ -141,13 +143,14 @@ def _text(content: str | list[Json] | None, position: int) -> str:
     return "\n".join(texts)
 
 
-def _arguments(given: str | Json | None) -> object:
+def _arguments(given: str | Json | None) -> bytes:
+    """A digest of their values, however they are written."""
     text = (given.strip() if isinstance(given, str) else encode(given or {})) or "{}"
     with suppress(ValueError, RecursionError):
-        return _read_json(text) or {}
+        return digest_of(_read_json(text) or {})
     with suppress(ValueError):  # Of a call that was cut off, clients keep the whole values.
-        return _read_json(encode(pydantic_core.from_json(text, allow_partial=True)))
-    return text
+        return digest_of(_read_json(encode(pydantic_core.from_json(text, allow_partial=True))))
+    return digest_of(text)
 
 
 def _call_ids(message: Json) -> list[object]:

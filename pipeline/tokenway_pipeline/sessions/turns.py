@@ -160,7 +160,8 @@ class _OpenTurn:
             start = self.place.first_row if "routed_experts" in header.tensors else None
             mask = extras.sampling_mask if extras else None
             extras = Extras(start, "indexer_topk" in header.tensors, None, mask, via_store=False)
-        return replace(sample, logprobs=sample.logprobs or LogprobOptions(), extras=extras)
+        logprobs = sample.logprobs or LogprobOptions()
+        return replace(sample, logprobs=logprobs, extras=extras, hides_retraction=True)
 
 
 class _Recorder:

@@ -205,7 +205,7 @@ async def test_the_first_stored_format_is_read_and_continued(start, model, tmp_p
         "setup": setup,
         "asked": b"",
         "said": {
-            "digest": bytes.fromhex("5de1113b61a60060c00bce61890af53c"),
+            "digest": bytes.fromhex("28010f39567ecaf43c8e1a32a6334c8b"),
             "reasoning": b"",
             "calls": [],
         },

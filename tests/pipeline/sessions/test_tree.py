@@ -36,6 +36,7 @@ async def test_an_echo_may_change_its_form_but_not_what_it_says(router):
         (QUESTION, with_call(reply, arguments='{"days":2,"city":"Troms\\u00f8"}'), None),
         (QUESTION, with_call(reply, "1", arguments={"city": "Tromsø", "days": 2}), None),
         (QUESTION, with_call(reply, arguments='{"city": "Tromsø", "days": 3}'), "reply_changed"),
+        (QUESTION, with_call(reply, arguments="[" * 999 + "]" * 999), "reply_changed"),
         (QUESTION, with_call(reply, name="forecast_all"), "reply_changed"),
         (QUESTION, reply | {"content": "Hello"}, "reply_changed"),
         (QUESTION, reply | {"reasoning_content": "the dog"}, "reply_changed"),

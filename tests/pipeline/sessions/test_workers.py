@@ -79,6 +79,32 @@ async def test_a_weight_update_inside_a_call_does_not_reach_the_agent(start, mod
     assert_right_rows(cluster, one)
 
 
+async def test_a_turn_that_cannot_go_on_with_new_weights_starts_again(start, model):
+    cluster = await start(model=model, sim={"decode_step_seconds": 0.01, "weight_version": "1"})
+    agent = await Agent.open(cluster, sampling_params={"repetition_penalty": 1.1})
+    turn = asyncio.create_task(agent.ask([QUESTION], CALLING))
+    await until(lambda: cluster.worker.tokens_generated > 5)
+    assert (await cluster.whole("/pause_generation", {"mode": "retract"}))["aborted"] == 0
+    cluster.worker.set_weight_version("2")
+    cluster.worker.settings.decode_step_seconds = 0
+    await cluster.whole("/continue_generation", {})
+
+    assert len((await turn)["tool_calls"]) == 1
+    [one] = await agent.trajectories()
+    assert agent.shown(one).endswith(f"«{CALLING}»")
+    assert [span["version"] for span in one["weight_versions"]] == ["2"]
+
+
+async def test_a_turn_that_is_aborted_before_its_first_token_is_not_recorded(router):
+    agent = await Agent.open(router, return_routed_experts=True)
+    await router.whole("/pause_generation", {})
+    turn = asyncio.create_task(agent.post([QUESTION]))
+    await until(lambda: router.router.pipeline.traffic.waiting)
+    await router.whole("/abort_request", {"abort_all": True})
+    assert (await turn).json["choices"][0]["finish_reason"] == "abort"
+    assert await agent.trajectories() == []
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_workers_death_does_not_reach_the_agent(start, model, stream):
     cluster = await start(model=model, count=2, policy="round_robin")
