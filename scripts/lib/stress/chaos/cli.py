@@ -1,4 +1,5 @@
-"""Kills, freezes and restarts workers under load, and compares each reply with the fault-free one.
+"""Kills, freezes and hangs workers under load, among requests that every worker fails, and compares
+each other reply with the fault-free one.
 Exits with 1 if Tokenway lost a request or left anything behind."""
 
 import argparse

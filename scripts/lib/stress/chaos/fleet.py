@@ -38,8 +38,8 @@ class Member:
     bootstrap_port: int
     server: Server | None = None
 
-    async def start(self) -> None:
-        flags = [*_SIMULATOR_FLAGS, "--disaggregation-mode", self.role]
+    async def start(self, *own_flags: str) -> None:
+        flags = [*_SIMULATOR_FLAGS, *own_flags, "--disaggregation-mode", self.role]
         flags += HTTP_WORKER if self.over_http else ()
         if self.role == "prefill":
             flags += ["--disaggregation-bootstrap-port", str(self.bootstrap_port)]
@@ -58,6 +58,13 @@ class Member:
         else:
             process.kill()
             await self.start()
+
+    async def replace(self, *, hangs: bool) -> None:
+        """One that `hangs` passes its probes and does no work, as when its scheduler is frozen."""
+        assert self.server is not None
+        self.server.process.kill()
+        await asyncio.sleep(_FREEZE_SECONDS)  # for the router's probes to notice
+        await self.start(*(("--fault", "hang") if hangs else ()))
 
 
 @dataclass(frozen=True, slots=True)

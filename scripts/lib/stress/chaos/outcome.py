@@ -28,6 +28,9 @@ class Outcome:
     """Requests with no repeatable reply even without faults."""
     resumed: int | None = None
     restarted: int | None = None
+    poisons: int = 0
+    unready: int = 0
+    """How many of the poison requests left the router unready."""
     slow_recoveries: int = 0
     """Waves after which the router did not take every worker back in time."""
     before: Resources | None = None
@@ -38,7 +41,12 @@ class Outcome:
     def is_flawless(self) -> bool:
         leaked = self.after is None or self.before is None or self.after.exceeds(self.before)
         return not (
-            self.failed or self.different or self.left_out or self.slow_recoveries or leaked
+            self.failed
+            or self.different
+            or self.left_out
+            or self.slow_recoveries
+            or self.unready
+            or leaked
         )
 
 
@@ -78,6 +86,9 @@ _LINES: dict[str, Callable[[Outcome], int | str | None]] = {
     "Workers killed": lambda outcome: outcome.faults["kill"],
     "Workers frozen, then thawed": lambda outcome: outcome.faults["freeze"],
     "Workers frozen, then killed": lambda outcome: outcome.faults["freeze, then kill"],
+    "Workers hung, in half-dead pairs": lambda outcome: outcome.faults["hang"],
+    "Poison requests, each sent three times": lambda outcome: outcome.poisons,
+    "Times that one left the router unready": lambda outcome: outcome.unready,
     "Replies identical to the fault-free one": lambda outcome: outcome.identical,
     "**Lost: an error, or no end**": lambda outcome: len(outcome.failed),
     "**Lost: a different reply**": lambda outcome: len(outcome.different),

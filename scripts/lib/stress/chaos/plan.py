@@ -84,6 +84,7 @@ _BODY_MAKERS = {
 _REQUESTS_PER_CASE = 20
 _FEWEST_CASES = 60
 _HANG_UP_SHARE = 0.05
+_REQUESTS_PER_POISON = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +100,8 @@ class Step:
     case: int
     hang_up_after: float | None
     strike: Strike | None
+    poison: Case | None
+    """Goes before it. Every worker fails this one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +110,8 @@ class Plan:
     cases: list[Case]
     waves: list[list[Step]]
     """Each starts with every worker healthy, and spares at least one of each role."""
+    half_dead: Sequence[int]
+    """The prefill and the decode worker that hang throughout the last wave, in place of strikes."""
 
 
 def draw_plan(
@@ -116,19 +121,37 @@ def draw_plan(
     case_count = max(_FEWEST_CASES, requests // _REQUESTS_PER_CASE)
     cases = [draw_case(draw, prompts) for _ in range(case_count)]
     faults = cycle(get_args(Fault))  # In turn, so that a short run has every kind.
+    # Round robin pairs first with first and last with last, so each pair gets one of these.
+    half_dead = (0, len(roles) - 1) if "prefill" in roles else ()
     waves = []
     for start in range(0, requests, wave_size):
         size = min(wave_size, requests - start)
         victims = list(_draw_victims(draw, roles))
         moments = draw.sample(range(size // 5, size // 2), min(len(victims), size // 2 - size // 5))
         strikes = {at: Strike(who, next(faults)) for at, who in zip(moments, victims, strict=False)}
+        if half_dead and start + size == requests:
+            strikes = {}
         waves.append(
             [
-                Step(draw.randrange(case_count), _draw_hang_up(draw), strikes.get(at))
+                Step(
+                    draw.randrange(case_count),
+                    _draw_hang_up(draw),
+                    strikes.get(at),
+                    _poison(start + at),
+                )
                 for at in range(size)
             ]
         )
-    return Plan(roles, cases, waves)
+    return Plan(roles, cases, waves, half_dead)
+
+
+def _poison(step: int) -> Case | None:
+    number, place = divmod(step, _REQUESTS_PER_POISON)
+    if place != _REQUESTS_PER_POISON // 2:
+        return None
+    controls = {"simulator": {"fault": {"kind": "refuse", "code": "INTERNAL"}}}
+    body = {"text": f"poison {number}", "sampling_params": {"custom_params": controls}}
+    return Case("/generate", {"model": MODEL_NAME, "stream": False, **body})
 
 
 def _draw_victims(draw: Random, roles: Sequence[Role]) -> Iterator[int]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from lib.stress.router_client import (
 
 _CLIENTS = 64
 _RECOVERY_SECONDS = 15
+_SENDS_OF_A_FAILED_REQUEST = 3  # as OpenAI's SDK does
 _SHARED_FLAGS = (
     *("--policy", "round_robin", "--retry-max-retries", "5", "--retry-initial-backoff-ms", "50"),
     *("--health-check-interval-secs", "1", "--health-check-timeout-secs", "1"),
@@ -69,8 +71,11 @@ class _ChaosRun:
         outcome.before = await idle_resources(router, self._fleet.servers)
         async with open_session(router.url) as http:
             for wave in self._plan.waves:
+                hanging = self._plan.half_dead if wave is self._plan.waves[-1] else ()
+                await self._replace(hanging, hangs=True)
                 faults = [self._strike_when_due() for step in wave if step.strike]
                 await together(share_out(wave, _CLIENTS, partial(self._take, http)), *faults)
+                await self._replace(hanging, hangs=False)
                 await self._await_recovery(http)
         outcome.after = await settled_resources(router, self._fleet.servers, outcome.before)
         outcome.resumed = await read_metric(router, "tokenway_retries_total", kind="resume")
@@ -91,6 +96,8 @@ class _ChaosRun:
         outcome = self._outcome
         if step.strike:
             self._strikes.put_nowait(step.strike)
+        if step.poison:
+            await self._send_poison(http, step.poison)
         if isinstance(reference, str):
             outcome.left_out.append(_bad_reply(case, reference))
         elif step.hang_up_after is not None:
@@ -102,6 +109,25 @@ class _ChaosRun:
             outcome.different.append(_bad_reply(case, difference))
         else:
             outcome.identical += 1
+
+    async def _send_poison(self, http: aiohttp.ClientSession, poison: Case) -> None:
+        for _ in range(_SENDS_OF_A_FAILED_REQUEST):
+            reply = await ask(http, poison)
+        self._outcome.poisons += isinstance(reply, str)
+        async with http.get("/readiness") as response:
+            self._outcome.unready += response.status != 200
+
+    async def _replace(self, workers: Sequence[int], *, hangs: bool) -> None:
+        if not workers:
+            return
+        await together(*(self._fleet.members[number].replace(hangs=hangs) for number in workers))
+        if hangs:
+            self._outcome.faults["hang"] += len(workers)
+            for _ in range(_RECOVERY_SECONDS * 10):
+                if all(worker["is_healthy"] for worker in await list_workers(self._router)):
+                    return
+                await asyncio.sleep(0.1)
+            self._outcome.slow_recoveries += 1
 
     async def _strike_when_due(self) -> None:
         strike = await self._strikes.get()
