@@ -1,6 +1,7 @@
 """What two processes, and two replicas, must both do. A side has clients: `calls` and `waits`."""
 
 import asyncio
+from urllib.parse import quote
 
 from tests.support.peers import eventually
 from tests.support.routing import body, ids, route
@@ -58,6 +59,21 @@ async def share_aborts_and_loads(one, other, workers):
     assert await one.calls.whole("/abort_request", {"abort_all": True}) == {"aborted": 2}
     assert all([await was_aborted(request) for request in requests])
     await until(lambda: not any(worker.running for worker in workers))
+
+
+async def share_a_forced_removal(one, other, workers):
+    for removed_before in False, True:
+        request = await begin(other.waits, workers, rid="moving")
+        left, taker = sorted(workers, key=lambda worker: not worker.running)
+        path = "/workers/" + quote(left.url, safe="")
+        if removed_before:
+            await one.calls.call("DELETE", path)
+        assert (await one.calls.call("DELETE", path + "?force=true")).json["moved"] == 1
+        await taker.until_running()
+        await left.until_idle()
+        await one.calls.whole("/abort_request", {"rid": "moving"})
+        assert await was_aborted(request)
+        await one.calls.whole("/workers", {"url": left.url})
 
 
 async def share_the_pause(one, other, workers):

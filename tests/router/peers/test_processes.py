@@ -26,6 +26,7 @@ async def test_two_processes_are_one_router_also_after_one_is_killed(workers):
         one, other = await router.sides()
         await one_router.share_the_worker_list(one, other, workers)
         await one_router.share_aborts_and_loads(one, other, workers)
+        await one_router.share_a_forced_removal(one, other, workers)
         await one_router.share_the_pause(one, other, workers)
         await one_router.share_retractions_and_versions(one, other, workers)
         await one_router.share_prefixes(one, other)

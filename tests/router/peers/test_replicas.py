@@ -53,6 +53,7 @@ async def test_two_replicas_are_one_router(replica, workers):
     one, other = await replica(), await replica()
     await one_router.share_the_worker_list(one, other, workers)
     await one_router.share_aborts_and_loads(one, other, workers)
+    await one_router.share_a_forced_removal(one, other, workers)
     await one_router.share_the_pause(one, other, workers)
     await one_router.share_retractions_and_versions(one, other, workers)
     await one_router.share_prefixes(one, other)
