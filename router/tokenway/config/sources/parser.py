@@ -136,13 +136,16 @@ class SettingsParser(argparse.ArgumentParser):
             return
         else:
             hint = did_you_mean(given.name, self._settings(), given.respell)
-            if isinstance(given.value, dict) and not hint:
+            if isinstance(given.value, dict) and (not hint or self._holds_settings(given.value)):
                 hint = "; the file has no sections, so write each setting at the top level"
             message, is_fatal = f"no such setting{hint}", True
         # Other programs, such as clients, may keep variables under our name.
         if is_fatal and not is_variable:
             raise ConfigError(f"{given.origin}: {message}")
         logger.warning("%s: %s", given.origin, message)
+
+    def _holds_settings(self, section: dict[str, Any]) -> bool:
+        return any(RawSetting(str(key), None, "").name in self._settings() for key in section)
 
     def _has_variable(self, variable: str) -> bool:
         return RawSetting(variable, None, self.prefix).name in self._settings()
