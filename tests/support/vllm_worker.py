@@ -59,6 +59,9 @@ class VllmWorker(services.VllmEngineServicer):
         transfer = self.transfer_params() or {}
         cached = len(prompt) if transfer.get("do_remote_prefill") else 1
         expanded = len(prompt) + len(request.media_refs.items) * (self.image_tokens - 1)
+        if expanded > CONTEXT:
+            refusal = f"{expanded} tokens is longer than the maximum model length of {CONTEXT}."
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, refusal)
         aborted = self.running[request.request_id] = asyncio.Event()
         reason, last = "length", []
         try:

@@ -1,6 +1,11 @@
 """The ways in which a request fails. Its dialect writes the error body."""
 
+import re
 from collections.abc import Mapping
+
+CONTEXT_EXCEEDED = "context_length_exceeded"  # On this code, an agent shortens its history.
+# The engines' words for it. Only a worker knows how many tokens a prompt's images take.
+_OVERFLOW = re.compile(r"(context|maximum model|maximum allowed) length|prompt is too long")
 
 
 class TokenwayError(Exception):
@@ -39,9 +44,10 @@ class WorkerError(TokenwayError):
     """A worker refused the request (4xx), or failed to serve it (5xx)."""
 
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(
-            status, message, code="worker_refused" if status < 500 else "worker_failed"
-        )
+        code = "worker_refused" if status < 500 else "worker_failed"
+        if status == 400 and _OVERFLOW.search(message):
+            code = CONTEXT_EXCEEDED
+        super().__init__(status, message, code=code)
         self.worker_urls: list[str] = []  # the ones to avoid in another try
 
     @property

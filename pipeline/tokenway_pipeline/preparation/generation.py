@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Protocol, cast
 
-from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.errors import CONTEXT_EXCEEDED, FieldError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.ports.engine import Constraint, LogprobOptions, RequestKind
@@ -49,7 +49,7 @@ class Length(Record):
                 # LiteLLM knows an overflow by these words.
                 f"this model's maximum context length is {model.context_length} tokens, which "
                 f"{self.most} tokens after a prompt of {prompt_length} exceed",
-                code="context_length_exceeded",
+                code=CONTEXT_EXCEEDED,
             )
         most = room if self.most is None else min(room, self.most)
         if self.least > most:

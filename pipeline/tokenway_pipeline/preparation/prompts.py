@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from tokenway_pipeline.base import limits
-from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.errors import CONTEXT_EXCEEDED, FieldError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.packed_ids import PackedIds, largest
@@ -31,7 +31,7 @@ class PromptTooLongError(FieldError):
             field,
             f"the prompt has {size}, but this model's maximum context length is "
             f"{context} tokens{whose}, of which a prompt may take {most}",
-            code="context_length_exceeded",
+            code=CONTEXT_EXCEEDED,
         )
         self.size = size  # with its unit
         self.most_tokens = most

@@ -113,6 +113,18 @@ async def test_a_worker_that_sizes_images_otherwise_does_not_take_over(start, vi
     assert len("".join(event["choices"][0]["delta"]["content"] for event in events)) == 3
 
 
+async def test_an_overflow_that_only_the_worker_sees_is_one_that_agents_know(start, vision_model):
+    cluster = await start(count=0)
+    shot = {"type": "image", "source": {"type": "url", "url": url_of(1)}}
+    async with vllm_worker(vision_model, mm_processor="inprocess") as worker:
+        await join(cluster, worker)
+        worker.image_tokens = 10**6
+        chat = await cluster.post(CHAT, asking(image(url_of(1))))
+        message = await cluster.post("/v1/messages", asking(shot, model="default", max_tokens=4))
+    assert (chat.status, chat.error["code"]) == (400, "context_length_exceeded")
+    assert message.error["message"].startswith("prompt is too long: ")
+
+
 async def test_a_worker_that_ignores_the_images_does_not_answer(start, vision_model):
     cluster = await start(count=0)
     async with vllm_worker(vision_model, mm_processor="inprocess") as worker:

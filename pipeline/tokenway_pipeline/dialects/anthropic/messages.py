@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tokenway_pipeline.base.errors import FieldError, TokenwayError
+from tokenway_pipeline.base.errors import CONTEXT_EXCEEDED, FieldError, TokenwayError, WorkerError
 from tokenway_pipeline.base.ids import new_id
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.dialects.anthropic.reading import Chat, format_constraints
@@ -72,6 +72,8 @@ class AnthropicDialect(Dialect[BodyT]):
         message = error.message
         if isinstance(error, PromptTooLongError):  # On these words, Claude Code shortens it.
             message = f"prompt is too long: {error.size} > {error.most_tokens} maximum"
+        elif isinstance(error, WorkerError) and error.code == CONTEXT_EXCEEDED:
+            message = f"prompt is too long: {message}"
         usual = "api_error" if error.status >= 500 else "invalid_request_error"
         details: Json = {"type": _ERROR_TYPES.get(error.status, usual), "message": message}
         if error.param == "thread":  # On this code, the SDK's tool runner sends the whole history.
