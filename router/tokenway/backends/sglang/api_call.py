@@ -60,6 +60,12 @@ class GenerateCall(GrpcCall):
         self._version = ""
         self._stream = transport.open(_GENERATE, encoded, self, request.trace)
 
+    def cancel(self) -> None:
+        # The reset is enough. An Abort that met the request on its way in would leave it running.
+        if self._open:
+            self._open = False
+            self._stream.cancel()
+
     def on_message(self, message: bytes) -> None:
         if not self._open:
             return

@@ -43,6 +43,8 @@ _CHANNEL_OPTIONS = {
 # A server at its stream limit can refuse a call, and grpcio tells us so only in words.
 _REFUSED_STREAM = "RST_STREAM with error code 7)"
 _PAUSE_AFTER_REFUSAL = 0.01
+# For the reason in http2/resets.py. grpcio cannot tell how far the server has read.
+_HELD_CANCEL_SECONDS = 1.0
 
 _StartCall = Callable[[], "grpc.aio.UnaryStreamCall[bytes, bytes]"]
 
@@ -105,12 +107,12 @@ class GrpcioTransport:
 
 
 class _GrpcioStream:
-    __slots__ = ("_answered", "_flowing", "_listener", "_reader")
+    __slots__ = ("_answered", "_flowing", "_is_sent", "_listener", "_reader")
 
     def __init__(self, listener: Listener) -> None:
         self._listener: Listener | None = listener
         self._reader: asyncio.Task[None] | None = None
-        self._answered = False
+        self._answered = self._is_sent = False
         self._flowing = asyncio.Event()
         self._flowing.set()
 
@@ -119,6 +121,13 @@ class _GrpcioStream:
         return self._reader
 
     def cancel(self) -> None:
+        if self._answered or not self._is_sent:
+            self._close()
+        elif self._listener is not None:
+            self._listener = None
+            asyncio.get_running_loop().call_later(_HELD_CANCEL_SECONDS, self._close)
+
+    def _close(self) -> None:
         self._listener = None
         if self._reader is not None:
             self._reader.cancel()
@@ -132,27 +141,31 @@ class _GrpcioStream:
 
     def end(self, code: StatusCode, details: str) -> None:
         listener = self._listener
-        self.cancel()
+        self._close()
         if listener is not None:
             report_close(listener, code, details)
 
     async def _run(self, start_call: _StartCall) -> None:
         for attempt in range(1, MAX_ATTEMPTS + 1):
-            call = start_call()
+            call, self._is_sent = start_call(), True
             try:
                 self.end(*await self._read(call))
                 return
             except grpc.aio.AioRpcError as error:
                 details = error.details() or ""
-                if self._answered or _REFUSED_STREAM not in details or attempt == MAX_ATTEMPTS:
+                is_over = self._answered or self._listener is None or attempt == MAX_ATTEMPTS
+                if is_over or _REFUSED_STREAM not in details:
                     self.end(error.code(), details)
                     return
             finally:
                 call.cancel()
+            self._is_sent = False
             await asyncio.sleep(_PAUSE_AFTER_REFUSAL * attempt)
 
     async def _read(self, call: "grpc.aio.UnaryStreamCall[bytes, bytes]") -> tuple[StatusCode, str]:
-        while isinstance(message := await call.read(), bytes) and self._listener is not None:
+        while isinstance(message := await call.read(), bytes):
+            if self._listener is None:
+                return StatusCode.CANCELLED, ""
             self._answered = True
             try:
                 self._listener.on_message(message)

@@ -13,6 +13,7 @@ class GrpcServer:
         self.release = asyncio.Event()
         self.peers = set()
         streaming = [self.Echo, self.Sizes, self.Fail, self.Hold, self.Flood, self.Metadata]
+        streaming.append(self.Queue)
         handlers = {m.__name__: grpc.unary_stream_rpc_method_handler(m) for m in streaming}
         handlers["Unary"] = grpc.unary_unary_rpc_method_handler(self.Unary)
         self._server = grpc.aio.server(
@@ -50,6 +51,14 @@ class GrpcServer:
             await context.write(b"first")
             await self.release.wait()
             await context.write(b"last")
+        finally:
+            self.holding -= 1
+
+    async def Queue(self, request, context):
+        """Sends not even its headers."""
+        self.holding += 1
+        try:
+            await self.release.wait()
         finally:
             self.holding -= 1
 

@@ -123,6 +123,15 @@ async def test_cancel_before_connecting_leaves_nothing_running(server, transport
     assert (call.messages, call.closes) == ([], [])
 
 
+async def test_cancel_reaches_a_server_that_has_not_answered(server, transport):
+    calls = [start(transport, "Queue") for _ in range(30)]
+    await until(lambda: server.holding == 30)
+    for call in calls:
+        call.stream.cancel()
+    await until(lambda: server.holding == 0)
+    assert not any(call.closes for call in calls)
+
+
 async def test_a_listener_can_cancel_and_open_calls(transport):
     class Impatient(Recorder):
         def on_message(self, message):

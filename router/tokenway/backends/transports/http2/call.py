@@ -22,6 +22,8 @@ class Carrier(Protocol):
 
     def reset(self, call: "Call") -> None: ...
 
+    def cancel(self, call: "Call") -> None: ...
+
     def grant_window(self, call: "Call") -> None: ...
 
 
@@ -56,6 +58,11 @@ class Call:
         self.prefix = b""  # the start of a prefix that a frame's end cut short
 
     def cancel(self) -> None:
+        if self.carrier is not None:
+            self.carrier.cancel(self)
+        self._close()
+
+    def _close(self) -> None:
         self.listener = self.request = self._body = None
         if self.carrier is not None:
             self.carrier.reset(self)
@@ -72,7 +79,7 @@ class Call:
         listener = self.listener
         if code is StatusCode.OK and (self.missing or self.prefix):
             code, details = StatusCode.INTERNAL, "the server ended the call inside a message"
-        self.cancel()
+        self._close()
         if listener is not None:
             report_close(listener, code, details)
 

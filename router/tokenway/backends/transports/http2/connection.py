@@ -1,5 +1,6 @@
 """The client's side of one HTTP/2 connection, as a state machine with no I/O in it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from grpc import StatusCode
@@ -20,6 +21,7 @@ from tokenway.backends.transports.http2.frames import (
     require_size,
 )
 from tokenway.backends.transports.http2.headers import ResponseDecoder
+from tokenway.backends.transports.http2.resets import HeldResets, reset_frame
 from tokenway.backends.transports.http2.uploads import Uploads
 from tokenway.backends.transports.interface import MAX_HEADER_BYTES
 
@@ -43,6 +45,8 @@ class Owner(Protocol):
     """Whoever moves a connection's bytes."""
 
     def write(self, data: bytes) -> None: ...
+
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None: ...
 
     def on_settings(self) -> None:
         """The server has said what it allows, so `has_room` may have changed."""
@@ -68,6 +72,7 @@ class Connection:
         self._owner = owner
         self._decoder = ResponseDecoder()
         self._uploads = Uploads()
+        self._held = HeldResets(owner.write, owner.call_later)
         self._greeted = False
         self._stream_limit = 0
         self._unparsed = b""
@@ -78,7 +83,7 @@ class Connection:
 
     @property
     def has_room(self) -> bool:
-        return not self.retired and len(self.calls) < self._stream_limit
+        return not self.retired and len(self.calls) + len(self._held.ids) < self._stream_limit
 
     def start(self) -> None:
         settings = b"".join(frames.SETTING.pack(*item) for item in _OUR_SETTINGS.items())
@@ -99,8 +104,15 @@ class Connection:
         self._owner.write(headers + self._uploads.start(stream_id, body))
 
     def reset(self, call: Call) -> None:
-        self._owner.write(frame(frames.RST_STREAM, 0, call.stream_id, ErrorCode.CANCEL.to_bytes(4)))
+        self._owner.write(reset_frame(call.stream_id))
         self._release(call)
+
+    def cancel(self, call: Call) -> None:
+        if call.window == STREAM_WINDOW:  # It has sent nothing, or nothing since a refill.
+            self._held.add(call.stream_id)
+            self._release(call)
+        else:
+            self.reset(call)
 
     def grant_window(self, call: Call) -> None:
         if call.window < _STREAM_REFILL_BELOW and not call.paused:
@@ -179,7 +191,9 @@ class Connection:
             raise ProtocolError("the server pushed a stream, though pushing is off")
         elif stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):
             raise ProtocolError(f"the server sent a frame of type {kind} on a stream")
-        elif kind == frames.SETTINGS and not flags & ACK:
+        elif kind == frames.SETTINGS and flags & ACK:
+            self._held.on_acknowledgement()
+        elif kind == frames.SETTINGS:
             self._on_settings(payload)
         elif kind == frames.PING and not flags & ACK:
             require_size(len(payload) == 8, "PING")
@@ -192,6 +206,7 @@ class Connection:
         self._consumed += size
         call = self._find(stream_id)
         if call is None:
+            self._held.send([stream_id])
             return
         call.window -= size
         if call.window < 0:
@@ -252,6 +267,7 @@ class Connection:
     def _on_reset(self, stream_id: int, payload: bytes) -> None:
         require_size(len(payload) == 4, "RST_STREAM")
         if (call := self._find(stream_id)) is None:
+            self._held.ids.discard(stream_id)
             return
         error_code = int.from_bytes(payload)
         code, details = frames.status_of_reset(error_code)

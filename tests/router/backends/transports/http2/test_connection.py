@@ -44,6 +44,9 @@ class Client:
     def on_refused(self, call, details):
         self.refused.append(call.listener)
 
+    def call_later(self, seconds, callback):
+        callback()
+
     def on_settings(self): ...
 
     def on_idle(self): ...
@@ -363,6 +366,28 @@ def test_a_server_that_ignores_a_pause_loses_the_call():
     client.receive(*data_frames(1, message(bytes(1019)) * 1000))
     assert (len(call.messages) * 1024, call.code) == (STREAM_WINDOW, StatusCode.INTERNAL)
     assert [type(frame) for frame in client.sent()] == [wire.RstStreamFrame]
+
+
+def test_a_reset_waits_until_the_server_has_answered_or_read_the_call():
+    def sent():
+        return [(type(frame), frame.stream_id) for frame in client.sent()]
+
+    client, acknowledgement = Client({3: 4}), wire.SettingsFrame(flags=["ACK"])
+    client.receive(acknowledgement)
+    calls = [client.open() for _ in range(4)]
+    client.writes.clear()
+    for call in calls:
+        call.stream.cancel()
+    assert (sent(), client.connection.has_room) == ([(wire.SettingsFrame, 0)], False)
+    client.receive(client.headers(3, HEAD), wire.RstStreamFrame(5))
+    assert not sent()
+    client.receive(wire.DataFrame(3, message(b"token")))
+    assert sent() == [(wire.RstStreamFrame, 3)]
+    client.receive(acknowledgement)
+    assert sent() == [(wire.RstStreamFrame, 1), (wire.SettingsFrame, 0)]
+    client.receive(acknowledgement)
+    assert sent() == [(wire.RstStreamFrame, 7)]
+    assert not any(call.closes for call in calls)
 
 
 def test_frames_for_a_cancelled_call_still_count():

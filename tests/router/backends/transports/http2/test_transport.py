@@ -8,7 +8,7 @@ from grpc import StatusCode
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.events import DataReceived, RequestReceived, StreamEnded
+from h2.events import DataReceived, RequestReceived, StreamEnded, StreamReset
 from h2.settings import SettingCodes, Settings
 from hyperframe.frame import GoAwayFrame
 
@@ -26,7 +26,7 @@ class Peer(asyncio.Protocol):
         self.h2 = H2Connection(H2Configuration(client_side=False, header_encoding="ascii"))
         self.h2.local_settings = Settings(client=False, initial_values=settings)
         self.headers, self.bodies, self.complete = {}, {}, []
-        self.lost = False
+        self.lost, self.resets = False, []
         self._on_request = on_request
 
     def connection_made(self, transport):
@@ -44,6 +44,8 @@ class Peer(asyncio.Protocol):
                 self.bodies[event.stream_id] = b""
             elif isinstance(event, DataReceived):
                 self.bodies[event.stream_id] += event.data
+            elif isinstance(event, StreamReset):
+                self.resets.append(event.stream_id)
             elif isinstance(event, StreamEnded):
                 self.complete.append(event.stream_id)
                 if self._on_request:
@@ -323,3 +325,23 @@ async def test_the_socket_probes_a_silent_host(script):
     sock = transport._links[0]._socket.get_extra_info("socket")
     assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+@pytest.mark.parametrize("transport_name", ["http2", "grpcio"])
+async def test_a_stalled_server_finds_no_reset_behind_the_calls_that_it_has_not_read(script):
+    transport, peers = await script()
+    survivor = start_all(transport, b"survivor")
+    await requests_arrive(peers, 1)
+    [peer] = peers
+    peer.socket.pause_reading()
+    batch = [start(transport, "Echo") for _ in range(32)]
+    await asyncio.sleep(0.1)
+    for call in batch:
+        call.stream.cancel()
+    await asyncio.sleep(0.2)
+    peer.socket.resume_reading()
+    await requests_arrive(peers, 33)
+    assert not peer.resets
+    await until(lambda: len(peer.resets) == 32)
+    peer.echo(1)
+    await assert_echoed(survivor)
