@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _ID = re.compile(rb'("id"\s*:\s*")([0-9a-f]{32})')
 _STORE_REF = re.compile(rb'"output_store_ref"\s*:\s*(?=\{)')
-_BRACE_OR_STRING = re.compile(rb'[{}]|"(?:[^"\\]|\\.)*"')
+_BRACE_OR_STRING = re.compile(rb'[{}]|"(?:[^"\\]|\\.)*"?')
+_LONGEST_STORE_REF = 1 << 16
 
 
 class Editor:
@@ -44,6 +45,7 @@ class Editor:
             self._merger = PairMerger(relay, self._shelf)
         self._sglext_event: Any = None
         self._has_seen_sglext = False
+        self._open_ref = b""  # the start of a store reference that the last piece cut short
 
     def read_prefill(self, pieces: list[bytes], *, stream: bool) -> bool:
         """Whether prefill was aborted. Raises the failure that its 200 may hide."""
@@ -56,13 +58,20 @@ class Editor:
         return any(p.finish["type"] == "abort" for doc in documents for p in parts_of(doc))
 
     def restore_ids(self, piece: bytes) -> bytes:
-        if not self._client_ids or b'"id"' not in outline(piece):
+        if not self._client_ids:
+            return piece
+        keys, earlier = outline(piece), self._open_ref
+        if not (b'"id"' in keys or earlier or b'"output_store_ref"' in keys):
             return piece
         # A store reference may be keyed by the engine's id, and must stay readable.
-        kept = [_object_span(piece, found.end()) for found in _STORE_REF.finditer(piece)]
+        text = earlier + piece
+        starts = [0] * bool(earlier) + [found.end() for found in _STORE_REF.finditer(text)]
+        kept = [_object_span(text, start) for start in starts]
+        is_cut = kept and len(text) in kept[-1] and len(kept[-1]) < _LONGEST_STORE_REF
+        self._open_ref = text[kept[-1].start :] if is_cut else b""
 
         def restore(found: re.Match[bytes]) -> bytes:
-            if any(found.start() in span for span in kept):
+            if any(len(earlier) + found.start() in span for span in kept):
                 return found[0]
             return found[1] + self._client_ids.get(found[2], found[2])
 
@@ -135,9 +144,10 @@ class Editor:
 
 
 def _object_span(text: bytes, start: int) -> range:
+    """It reaches past the text's end if the object does."""
     depth = 0
     for token in _BRACE_OR_STRING.finditer(text, start):
         depth += {b"{": 1, b"}": -1}.get(token[0], 0)
         if not depth:
             return range(start, token.end())
-    return range(start, len(text))
+    return range(start, len(text) + 1)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.pipeline.model.formats.replies import Reply, parse, parse_chunks
 from tests.pipeline.model.formats.samples import SAMPLES
+from tests.support.fuzzing import fuzz
 from tokenway_pipeline.model.formats import REASONING_FORMATS
 
 # No markup holds these letters, so each one must come out again.
@@ -46,10 +47,11 @@ def cut(text, random):
     return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
 
-@every_sample
-@repeatable
-@given(random=st.randoms(use_true_random=True))
-def test_damaged_replies(name, sample, random):
+def test_fuzz_the_parsers():
+    fuzz(lambda random: check_a_damaged_reply(*random.choice(SAMPLES), random), rounds=1000)
+
+
+def check_a_damaged_reply(name, sample, random):
     reasoning = REASONING_OF.get(name, "qwen3")
     text = damaged(sample, REASONING_FORMATS[reasoning].markers, random)
     reply = parse(text, name, reasoning)
