@@ -6,10 +6,11 @@ on a new release before you raise the cap.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, cast
 
 from aiohttp import StreamReader, web
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 from aiohttp.typedefs import Handler
 
 # The server.
@@ -27,9 +28,77 @@ def bypass_routing(runner: web.AppRunner, handlers: Mapping[str, Handler]) -> No
     server.request_handler = handle
 
 
-def open_transports(runner: web.AppRunner) -> Iterator[asyncio.Transport | None]:
-    for connection in runner.server.connections if runner.server else ():
-        yield connection.transport
+class Connection(web.RequestHandler):
+    """Shows what a connection waits for, and tells a request of a fault in its body's framing."""
+
+    __slots__ = ("_body", "drains", "has_partial_head", "refuse", "since", "state", "wire")
+    refuse: Callable[[str], web.StreamResponse]
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        # aiohttp forgets its transport on closing it, though that stays open until all is sent.
+        self.wire = cast(asyncio.Transport, transport)
+        self.has_partial_head = False
+        self.drains = 0  # how often the client has caught up
+        self.state: object = None  # these two are for whoever watches it
+        self.since = 0.0
+        self._body: StreamReader | None = None
+        super().connection_made(transport)
+
+    @property
+    def requests(self) -> int:
+        return self._request_count
+
+    @property
+    def is_between_requests(self) -> bool:
+        return self._waiter is not None and not self._messages
+
+    def data_received(self, data: bytes) -> None:
+        before = self._request_count
+        super().data_received(data)
+        if self._request_count == before:
+            if self.is_between_requests and data.strip():
+                self.has_partial_head = True
+            return
+        self.has_partial_head = False
+        message, body = self._messages[-1]
+        if isinstance(message, RawRequestMessage):
+            self._body = None if body.is_eof() else body
+        elif self._body is not None and not self._body.is_eof():
+            # aiohttp queues the error behind the request, which would wait for its body for ever.
+            error = web.RequestPayloadError(message.message)
+            self._body.feed_eof()  # First, or aiohttp's own reader would log the error as a crash.
+            self._body.set_exception(error)
+
+    def resume_writing(self) -> None:
+        self.drains += 1
+        super().resume_writing()
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if isinstance(exc, HttpProcessingError):
+            return self.refuse(exc.message)
+        return super().handle_error(request, status, exc, message)
+
+
+def watch_connections(runner: web.AppRunner, refuse: Callable[[str], web.StreamResponse]) -> None:
+    """Call it before listening. `refuse` answers bytes that are not HTTP, given the cause."""
+
+    class Server(web.Server):
+        def __call__(self) -> Connection:
+            connection = Connection(self, loop=self._loop, **self._kwargs)
+            connection.refuse = refuse
+            return connection
+
+    runner.server.__class__ = Server
+
+
+def open_connections(runner: web.AppRunner) -> list[Connection]:
+    return cast(list[Connection], runner.server.connections if runner.server else [])
 
 
 # A request's body.
@@ -47,6 +116,7 @@ def body_if_arrived(request: web.Request) -> bytes:
 
 def abandon_body(request: web.Request) -> None:
     """For one that cannot be read. aiohttp would read on, and log the failure as a crash."""
+    request.protocol.close()  # What else comes is dropped.
     request.content.feed_eof()
 
 

@@ -24,6 +24,7 @@ async def serve():
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             internals.bypass_routing(runner, {"/": handler})
+            internals.watch_connections(runner, lambda cause: web.Response(status=400, text=cause))
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             reader, writer = await asyncio.open_connection(*runner.addresses[0])
             stack.callback(writer.close)
@@ -55,8 +56,8 @@ async def test_only_a_plain_post_bypasses_the_routing(serve, sent, status):
     runner, reader, writer = await serve(handle)
     writer.write(sent)
     assert (await reader.readline()).split()[1] == status
-    [transport] = internals.open_transports(runner)
-    assert transport.get_extra_info("peername") == writer.get_extra_info("sockname")
+    [connection] = internals.open_connections(runner)
+    assert connection.wire.get_extra_info("peername") == writer.get_extra_info("sockname")
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,29 @@ async def test_a_body_is_taken_without_waiting_only_if_it_is_whole_and_plain(ser
     assert await bodies.get() == taken
 
 
+async def test_a_connection_shows_what_it_waits_for(serve):
+    async def handle(_):
+        await go_on.wait()
+        return web.Response()
+
+    async def reaches(*state):
+        await until(
+            lambda: (seen.requests, seen.is_between_requests, seen.has_partial_head) == state
+        )
+
+    go_on = asyncio.Event()
+    runner, _, writer = await serve(handle)
+    await until(lambda: internals.open_connections(runner))
+    [seen] = internals.open_connections(runner)
+    await reaches(0, True, False)
+    writer.write(post())
+    await reaches(1, False, False)
+    go_on.set()
+    await reaches(1, True, False)
+    writer.write(b"POST")
+    await reaches(1, True, True)
+
+
 async def test_an_abandoned_body_is_not_logged_as_a_crash(serve, caplog):
     async def handle(request):
         with pytest.raises(web.RequestPayloadError):
@@ -92,7 +116,7 @@ async def test_an_abandoned_body_is_not_logged_as_a_crash(serve, caplog):
     writer.write(post(b"not gzip at all", b"Content-Encoding: gzip\r\n"))
     assert (await reader.readline()).split()[1] == b"400"
     writer.close()
-    await until(lambda: not any(internals.open_transports(runner)))
+    await until(lambda: not internals.open_connections(runner))
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 

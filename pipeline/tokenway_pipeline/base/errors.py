@@ -56,6 +56,14 @@ class WorkerError(TokenwayError):
         return self.status in (408, 429, 500, 502, 503, 504)
 
 
+class OwnFaultError(WorkerError):
+    """A call to a worker failed through the router's own fault. It says nothing of the worker."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(503, f"the router itself could not complete a call to a worker: {cause}")
+        self.code, self.cause = "router_failed", cause
+
+
 class StallError(WorkerError):
     def __init__(self, seconds: float) -> None:
         super().__init__(504, f"the worker sent nothing for {seconds:g} s")

@@ -5,7 +5,7 @@ A process that died can have left its port to another model, and the next probe 
 
 import asyncio
 
-from tokenway_pipeline.base.errors import StallError, WorkerError
+from tokenway_pipeline.base.errors import OwnFaultError, StallError, WorkerError
 from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.selection.filters import fits
 from tokenway_pipeline.selection.placement import Placement
@@ -29,6 +29,8 @@ async def is_confirmed(
         try:
             async with asyncio.timeout(patience):
                 await fleet.confirm(worker, max(health.doubted, failed_at))
+        except OwnFaultError as cause:
+            raise OwnFaultError(cause.cause) from None
         except (WorkerError, TimeoutError) as cause:
             # A new error, since the jobs that wait for one answer share the cause.
             error = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import cast
 
-from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.errors import OwnFaultError, WorkerError
 from tokenway_pipeline.building import Leg
 from tokenway_pipeline.dispatch.attempt import Attempt
 from tokenway_pipeline.fleet import Role, Worker
@@ -44,6 +44,8 @@ class RunningLeg:
 
     def blame(self, error: WorkerError) -> None:
         error.worker_urls.append(self.worker.url)
+        if isinstance(error, OwnFaultError):
+            return
         if error.status >= 500:
             attempt = self._attempt
             request = attempt.sink.reply.fingerprint

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
+from tokenway.api.uploads import Uploads
+from tokenway.config.reliability import ClientLimits
+from tokenway.descriptors import is_crowded
 from tokenway.observability.exporting import Tracing
 from tokenway.observability.logs import REQUEST_LOGGER, request_id
 from tokenway.observability.metrics import Metrics
@@ -33,7 +36,7 @@ class Exchange(Client, Protocol[Response_co]):
     def identify(self, request_id: str) -> None:
         """Put this id in the reply's headers."""
 
-    async def read(self) -> bytes:
+    async def read(self, uploads: Uploads) -> bytes:
         """The request's body. Raises a `TokenwayError` if it cannot be had."""
 
     def comment_if_idle(self) -> None:
@@ -44,7 +47,8 @@ class Exchange(Client, Protocol[Response_co]):
 
 
 class OpenExchanges:
-    def __init__(self) -> None:
+    def __init__(self, limits: ClientLimits) -> None:
+        self.uploads = Uploads(limits)
         self.clients: set[Exchange[object]] = set()
         self.draining = False
 
@@ -54,6 +58,9 @@ class OpenExchanges:
             await asyncio.sleep(seconds / 2)
             for client in self.clients:
                 client.comment_if_idle()
+
+    async def watch_uploads(self) -> None:
+        await self.uploads.watch(lambda: self.draining, is_crowded)
 
     async def until_closed(self) -> None:
         while self.clients:
@@ -112,9 +119,8 @@ class InferenceRoute:
         if self._exchanges.draining:
             return TokenwayError(503, "the router is shutting down", code="shutting_down")
         try:
-            request = Request(
-                client.dialect, await client.read(), client.headers, arrived, log_id, self._settings
-            )
+            body = await client.read(self._exchanges.uploads)
+            request = Request(client.dialect, body, client.headers, arrived, log_id, self._settings)
             await self._pipeline.run(request, client, observer)
         except TokenwayError as error:
             if isinstance(error, WorkerError) and error.status >= 500:

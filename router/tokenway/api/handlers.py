@@ -33,6 +33,7 @@ class Handlers:
         store: Store,
     ) -> None:
         self.peers = sync.peers
+        self.uploads = exchanges.uploads
         kept = ResponseStore(
             None if config.disable_response_store else store, config.response_ttl_secs
         )

@@ -78,6 +78,17 @@ class HealthFlags:
 TIME, OVERLOAD = "Time limits (0 for none)", "Overload"
 
 
+@dataclass(frozen=True, slots=True)
+class ClientLimits:
+    """In seconds, but for the last."""
+
+    head: float = math.inf
+    idle: float = math.inf
+    body_stall: float = math.inf
+    reply_stall: float = math.inf
+    pending_body_bytes: int = 2**63
+
+
 @dataclass
 class LimitFlags:
     connect_timeout_secs: float = option(10.0, TIME, "to reach a worker; never 0", type=INTERVAL)
@@ -86,6 +97,14 @@ class LimitFlags:
     request_timeout_secs: float = option(0.0, TIME, "for a whole request, with its retries")
     sse_keepalive_secs: float = option(15.0, TIME, "of silence before a stream gets a comment")
     shutdown_grace_period_secs: float = option(180.0, TIME, "for open requests after SIGTERM")
+    header_read_timeout_secs: float = option(300.0, TIME, "for a client to send a request's head")
+    # Above the hour for which load balancers can be set to keep theirs.
+    idle_connection_timeout_secs: float = option(3630.0, TIME, "between a connection's requests")
+    stream_body_stall_timeout_secs: float = option(300.0, TIME, "of silence in a request's body")
+    reply_stall_timeout_secs: float = option(600.0, TIME, "for a client that has stopped reading")
+    process_hang_timeout_secs: float = option(
+        60.0, TIME, "until one of --processes that is silent is replaced"
+    )
 
     max_concurrent_requests: int = option(
         65536, OVERLOAD, "requests served at once; -1 for no limit", type=bounded(int, -1)
@@ -98,6 +117,18 @@ class LimitFlags:
     max_payload_size: int = option(
         128 * 2**20, OVERLOAD, "largest request body in bytes, once decompressed", type=COUNT
     )
+    max_pending_body_bytes: int = option(
+        2**30, OVERLOAD, "total of half-read bodies, past which large ones take turns", type=COUNT
+    )
+
+    def client_limits(self) -> ClientLimits:
+        return ClientLimits(
+            head=self.header_read_timeout_secs or math.inf,
+            idle=self.idle_connection_timeout_secs or math.inf,
+            body_stall=self.stream_body_stall_timeout_secs or math.inf,
+            reply_stall=self.reply_stall_timeout_secs or math.inf,
+            pending_body_bytes=self.max_pending_body_bytes,
+        )
 
     def time_limits(self) -> TimeLimits:
         return TimeLimits(

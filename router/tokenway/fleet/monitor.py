@@ -11,7 +11,7 @@ from typing import Protocol
 from tokenway.backends.connect import UNPAIRED_PROTOCOLS
 from tokenway.config import RouterConfig
 from tokenway.fleet.member import Member
-from tokenway_pipeline.base.errors import WorkerError
+from tokenway_pipeline.base.errors import OwnFaultError, WorkerError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.model.files import ModelFileError
 
@@ -34,7 +34,7 @@ class Monitor:
         self._health = member.worker.health
         self._describe = describe
         self._config = config
-        self._was_slow = False
+        self._was_slow = self._was_own_fault = False
         self._unbroken = False  # whether it has surely been one process since it was described
 
     async def run(self) -> None:
@@ -66,6 +66,8 @@ class Monitor:
             await self._wait_for_next_probe(failures)
             began = perf_counter()
             problem = await self._probe()
+            if self._was_own_fault:
+                continue
             # A worker that is sending tokens is alive, however slow its probe.
             is_busy = self._was_slow and self._health.heard > began
             failures = failures + 1 if problem and not is_busy else 0
@@ -95,7 +97,7 @@ class Monitor:
     async def _probe(self) -> str | None:
         """What is wrong, if anything. Each probe also reads the weight version again."""
         config, member = self._config, self._member
-        self._was_slow = False
+        self._was_slow = self._was_own_fault = False
         try:
             if await member.connection.detect(config.health_check_timeout_secs):
                 self._unbroken = False
@@ -105,6 +107,9 @@ class Monitor:
             if not config.disable_health_check:
                 await member.adapter.check_health(config.health_check_timeout_secs)
             await self._describe(member, anew=not self._unbroken)
+        except OwnFaultError as error:
+            self._was_own_fault, self._unbroken = True, False
+            return error.message
         except WorkerError as error:
             problem = error.message
             self._was_slow = error.status == 504

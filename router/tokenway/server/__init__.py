@@ -75,7 +75,7 @@ async def open_router(
 ) -> AsyncIterator[Router]:
     """Serves in this process. It has a `parent` if it is one of several."""
     config.check()
-    selector, tls = make_selector(config), config.server_tls()
+    selector, tls, limits = make_selector(config), config.server_tls(), config.client_limits()
     warn_if_exposed(config)
     async with AsyncExitStack() as stack:
         peers = parent.peers if parent else await stack.enter_async_context(open_peers(config))
@@ -89,7 +89,8 @@ async def open_router(
         await stack.enter_async_context(follow_reports(registry, selector, config))
         await stack.enter_async_context(discover_workers(registry, config))
         pipeline = _make_pipeline(config, registry, selector, parent)
-        metrics, exchanges = Metrics(registry, pipeline), OpenExchanges()
+        metrics, exchanges = Metrics(registry, pipeline), OpenExchanges(limits)
+        stack.callback(asyncio.create_task(exchanges.watch_uploads()).cancel)
         stack.callback(asyncio.create_task(keep_heap(lambda: exchanges.clients)).cancel)
         stack.callback(asyncio.create_task(metrics.watch_event_loop()).cancel)
         tracing = await stack.enter_async_context(open_tracing(config, metrics))
@@ -107,8 +108,9 @@ async def open_router(
         if is_linked:
             subscriber = PlacementSubscriber(peers.bus, registry, selector)
             await CatchUp(registry_sync, subscriber, selector).run()
+        sockets = parent.sockets if parent else ()
         listener = await stack.enter_async_context(
-            listen(app, config.host, config.port, "--port", tls, parent.sockets if parent else ())
+            listen(app, config.host, config.port, "--port", tls, sockets, limits)
         )
         grpc_port = config.grpc_port
         if grpc_port is not None:

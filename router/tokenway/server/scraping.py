@@ -39,7 +39,9 @@ async def serve_metrics(
     app.add_routes([web.get("/metrics", scrape), web.get("/metrics/", scrape)])
     port = DEFAULT_PROMETHEUS_PORT if config.prometheus_port is None else config.prometheus_port
     try:
-        site = listen(app, config.prometheus_host, port, "--prometheus-port")
+        site = listen(
+            app, config.prometheus_host, port, "--prometheus-port", limits=config.client_limits()
+        )
         return (await stack.enter_async_context(site)).url + "/metrics"
     except ConfigError as error:
         if config.prometheus_port is not None:

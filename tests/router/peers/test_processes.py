@@ -121,6 +121,23 @@ async def test_the_limits_hold_for_all_processes_and_sigterm_drains_them(workers
         assert router.process.stderr.read() == ""
 
 
+async def test_a_hung_process_is_replaced_and_a_sound_one_is_not():
+    async with two_processes("--process-hang-timeout-secs", 2) as router:
+        hung, sound = router.children
+        await router.client_of(hung)
+        hung.suspend()
+        try:
+            await until(lambda: has_ended(hung))
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                hung.kill()
+        # About half of these connect to its socket.
+        clients = [await router.client() for _ in range(12)]
+        answers = await asyncio.gather(*(client.get("/health") for client in clients))
+        assert {answer.status for answer in answers} == {200}
+        assert sound in router.children
+
+
 TRAINER = """
 import multiprocessing, sys
 from tokenway.launch_router import RouterArgs, launch_router

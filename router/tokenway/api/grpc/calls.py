@@ -11,6 +11,7 @@ from grpc import StatusCode
 from multidict import CIMultiDict
 
 from tokenway.api.access import check_key
+from tokenway.api.uploads import Uploads
 from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
 from tokenway_pipeline.base.errors import RelayedError, TokenwayError
 
@@ -90,8 +91,9 @@ def as_metadata(headers: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-async def read_request(context: Context) -> bytes:
-    data = await context.read()
+async def read_request(context: Context, uploads: Uploads) -> bytes:
+    with uploads.begin() as upload:
+        data = await upload.receive(context.read())
     if not isinstance(data, bytes):
         raise TokenwayError(400, "the call brought no request message")
     return data

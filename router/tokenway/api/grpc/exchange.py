@@ -1,6 +1,8 @@
 """One call of Generate or Chat, as the pipeline's client."""
 
 import asyncio
+import logging
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -10,11 +12,14 @@ from google.protobuf.message import Message
 from tokenway.api.grpc.calls import Context, as_metadata, fail, read_request
 from tokenway.api.grpc.dialect import MessageDialect
 from tokenway.api.grpc.relayed import RelayedReply
+from tokenway.api.uploads import Uploads
 from tokenway.api.warnings import shown_warnings
 from tokenway.observability.logs import REQUEST_ID_HEADER
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.base.lazy_bytes import LazyBytes, ReplyBytes
+
+logger = logging.getLogger(__name__)
 
 _QUICK_BYTES = 1 << 16
 _FIRST_CHOICE_ONLY = "n: an http:// worker streams the rows of the first choice alone, and flat"
@@ -40,8 +45,9 @@ class GrpcExchange:
     def identify(self, request_id: str) -> None:
         self.set_head(200, {REQUEST_ID_HEADER: request_id})
 
-    async def read(self) -> bytes:
-        return await read_request(self._context)
+    async def read(self, uploads: Uploads) -> bytes:
+        self._queue.limit_stalls(uploads.limits.reply_stall)
+        return await read_request(self._context, uploads)
 
     def begin(self, reply_id: str, warnings: Sequence[str], *, is_stream: bool) -> None:
         assert self.dialect.request is not None
@@ -87,6 +93,10 @@ class GrpcExchange:
             await self._open()
             request = self.dialect.request
             fail(self._context, error, request.own_name if request else str)
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._queue.has_stalled
 
     def close(self) -> None:
         self._queue.close()
@@ -138,6 +148,7 @@ class GrpcExchange:
 
 
 _HIGH_WATER_BYTES = 1 << 16
+_LOOKS_PER_STALL = 5
 
 
 class MessageQueue:
@@ -148,6 +159,28 @@ class MessageQueue:
         self._writer: asyncio.Task[None] | None = None
         self._waiting: list[Callable[[], None]] = []
         self._is_closed = False
+        self.has_stalled = False
+        self._next_look: asyncio.TimerHandle | None = None
+
+    def limit_stalls(self, seconds: float) -> None:
+        """Cancels the calling task once one message has waited this long."""
+        task = asyncio.current_task()
+        assert task is not None
+        if seconds < math.inf:
+            self._look(task, seconds, None, 0)
+
+    def _look(self, task: asyncio.Task[object], seconds: float, seen: object, looks: int) -> None:
+        first = self._messages[0] if self._messages else None
+        looks = looks + 1 if first is seen and first is not None else 0
+        if looks < _LOOKS_PER_STALL:
+            later = task.get_loop().call_later
+            self._next_look = later(
+                seconds / _LOOKS_PER_STALL, self._look, task, seconds, first, looks
+            )
+        else:
+            logger.warning("a client is cut off, having read nothing for %g s", seconds)
+            self.has_stalled = True
+            task.cancel()
 
     @property
     def has_room(self) -> bool:
@@ -168,6 +201,8 @@ class MessageQueue:
 
     def close(self) -> None:
         self._is_closed = True
+        if self._next_look is not None:
+            self._next_look.cancel()
         if self._writer is not None:
             self._writer.cancel()
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import grpc
 
+from tokenway.config.reliability import ClientLimits
 from tokenway_pipeline.base.limits import MAX_INT32
 
 _MAX_CALLS_AWAITING_A_HANDLER = 100_000
@@ -33,6 +34,7 @@ def bind_server(
     *,
     max_message_bytes: int,
     shared: bool = False,
+    limits: ClientLimits | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """A server that has yet to be started, and its port."""
     options = [
@@ -41,6 +43,11 @@ def bind_server(
         ("grpc.so_reuseport", int(shared)),
         ("grpc.max_receive_message_length", min(max_message_bytes, MAX_INT32)),
     ]
+    if limits is not None:
+        options += [
+            ("grpc.server_handshake_timeout_ms", _milliseconds(limits.head)),
+            ("grpc.max_connection_idle_ms", _milliseconds(limits.idle)),
+        ]
     server = grpc.aio.server(options=options, interceptors=interceptors)
     try:
         if credentials:
@@ -48,3 +55,7 @@ def bind_server(
         return server, server.add_insecure_port(address(host, port))
     except RuntimeError as error:
         raise OSError(why_not_bound(host, port)) from error
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, int(min(seconds * 1000, MAX_INT32)))

@@ -1,5 +1,6 @@
 """Serves the methods of `tokenway.v1.Inference` on the door's port."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 import grpc
 from google.protobuf.message import Message
 
-from tokenway.api.grpc.calls import Context, guarded, read_request
+from tokenway.api.grpc.calls import Context, fail, guarded, read_request
 from tokenway.api.grpc.dialect import MessageDialect
 from tokenway.api.grpc.exchange import GrpcExchange
 from tokenway.api.grpc.listening import bind_server
@@ -40,6 +41,7 @@ async def listen_grpc(
             _credentials(config),
             max_message_bytes=config.max_payload_size,
             shared=shared,
+            limits=config.client_limits(),
         )
     except OSError as error:
         raise ConfigError(f"--grpc-port: {error}") from None
@@ -74,11 +76,17 @@ def add_inference(server: grpc.aio.Server, handlers: Handlers, config: RouterCon
         client = GrpcExchange(context, headers, MessageDialect(DIALECTS[path], kind, stream=stream))
         try:
             await handlers.inference[path].answer(client)
+        except asyncio.CancelledError:
+            if not client.is_cut_off:
+                raise
+            # Without a status, a client that read again would wait for ever.
+            cause = "the client stopped reading for longer than --reply-stall-timeout-secs"
+            fail(context, TokenwayError(408, cause, code="reply_stalled"))
         finally:
             client.close()
 
     async def abort(context: Context, _: Mapping[str, str]) -> None:
-        request = parse_request(await read_request(context), pb.AbortRequest)
+        request = parse_request(await read_request(context, handlers.uploads), pb.AbortRequest)
         body = AbortBody(
             rid=request.rid, rid_prefix=request.rid_prefix, abort_all=request.abort_all
         )

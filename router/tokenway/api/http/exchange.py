@@ -6,8 +6,9 @@ from typing import Any
 from aiohttp import HttpVersion11, web
 
 from tokenway.aiohttp_internals import body_if_arrived, write_state
-from tokenway.api.http.bodies import as_client_error, error_response
+from tokenway.api.http.bodies import as_client_error, error_response, read_bytes
 from tokenway.api.http.wire import Wire, WriteBatch, in_turns, send_whole
+from tokenway.api.uploads import Uploads
 from tokenway.api.warnings import warning_headers
 from tokenway.observability.logs import REQUEST_ID_HEADER
 from tokenway_pipeline.base.errors import RelayedError, TokenwayError
@@ -53,11 +54,11 @@ class HttpExchange:
     def identify(self, request_id: str) -> None:
         self._headers[REQUEST_ID_HEADER] = request_id
 
-    async def read(self) -> bytes:
+    async def read(self, uploads: Uploads) -> bytes:
         """Taken as JSON whatever the content type says, since `curl -d` calls it a form."""
         request = self._request
         try:
-            return body_if_arrived(request) or await request.read()
+            return body_if_arrived(request) or await read_bytes(request, uploads)
         except Exception as error:
             raise as_client_error(error, request) from None
 

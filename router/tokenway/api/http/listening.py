@@ -1,22 +1,29 @@
 """Serves an aiohttp application on a port."""
 
+import asyncio
 import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tokenway.aiohttp_internals import bypass_routing, open_transports
+from tokenway.aiohttp_internals import bypass_routing, open_connections, watch_connections
+from tokenway.api.http.bodies import refuse_malformed
+from tokenway.api.http.connections import close_stopped
 from tokenway.api.http.wire import until_sent
 from tokenway.config.options import ConfigError
+from tokenway.config.reliability import ClientLimits
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 65535
+_NEVER = 1e9  # in seconds
+_NO_LIMITS = ClientLimits()
 # Handlers by path, to which a plain POST goes without aiohttp's routing or middleware.
 SHORTCUTS = web.AppKey("shortcuts", dict[str, Handler])
 
@@ -27,7 +34,7 @@ class Listener:
     runner: web.AppRunner
 
     async def until_flushed(self) -> None:
-        await until_sent(lambda: open_transports(self.runner))
+        await until_sent(lambda: (each.wire for each in open_connections(self.runner)))
 
 
 @asynccontextmanager
@@ -38,13 +45,22 @@ async def listen(
     flag: str,
     tls: ssl.SSLContext | None = None,
     sockets: Sequence[socket.socket] = (),
+    limits: ClientLimits = _NO_LIMITS,
 ) -> AsyncIterator[Listener]:
     """`sockets` are for a port that another process has bound."""
     host = host.strip("[]")
     # A client that hangs up cancels its handler, which stops its work on the workers.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=0.5,
+        keepalive_timeout=_NEVER,
+    )
     await runner.setup()
     bypass_routing(runner, app.get(SHORTCUTS, {}))
+    watch_connections(runner, refuse_malformed)
+    watching = asyncio.create_task(close_stopped(partial(open_connections, runner), limits))
     try:
         try:
             for bound in sockets:
@@ -55,6 +71,7 @@ async def listen(
             raise ConfigError(f"{flag}: cannot listen on {host}:{port}: {error}") from None
         yield Listener(local_url(host, runner.addresses[0][1], tls), runner)
     finally:
+        watching.cancel()
         await runner.cleanup()
 
 

@@ -8,7 +8,13 @@ from aiohttp.typedefs import Handler
 
 from tokenway.api.access import guarded
 from tokenway.api.handlers import Handlers
-from tokenway.api.http.bodies import error_bodies, json_response
+from tokenway.api.http.bodies import (
+    UPLOADS,
+    close_if_unsent,
+    error_bodies,
+    json_response,
+    postpone_continue,
+)
 from tokenway.api.http.controls import ENGINE_CALLS
 from tokenway.api.http.exchange import HttpExchange
 from tokenway.api.http.listening import SHORTCUTS
@@ -126,10 +132,13 @@ def make_app(config: RouterConfig, handlers: Handlers) -> web.Application:
         for method, path, handler in routes
         if path.startswith(SESSION + "/v1/")
     ]
-    app = web.Application(client_max_size=config.max_payload_size, middlewares=[error_bodies])
+    app = web.Application(
+        client_max_size=config.max_payload_size, middlewares=[close_if_unsent, error_bodies]
+    )
+    app[UPLOADS] = handlers.uploads
     # A base URL that ends in a slash gives `//generate`; a careless path gives `/generate/`.
     app.add_routes(
-        web.route(method, spelling, handler)
+        web.route(method, spelling, handler, expect_handler=postpone_continue)
         for method, path, handler in routes
         for spelling in (path, path + "/", "/" + path)
     )

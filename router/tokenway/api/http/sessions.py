@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tokenway.api.exchanges import InferenceRoute
-from tokenway.api.http.bodies import json_response, read_body
+from tokenway.api.http.bodies import json_response, read_body, read_bytes
 from tokenway.api.http.controls import AbortBody, ControlRoutes
 from tokenway.api.http.exchange import HttpExchange
 from tokenway.api.http.wire import WriteBatch
@@ -54,7 +54,7 @@ class SessionRoutes:
         self._controls = controls
 
     async def create(self, request: web.Request) -> web.Response:
-        content, audit, catalog = as_utf8(await request.read()), Audit(), self._fleet.catalog
+        content, audit, catalog = as_utf8(await read_bytes(request)), Audit(), self._fleet.catalog
         options = validate(SessionOptions, parse_object(content) if content.strip() else {})
         audit.review_extras(options)
         pools, failures = options.pools(catalog), []

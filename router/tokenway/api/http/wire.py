@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import logging
+import sys
 import termios
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -19,7 +20,6 @@ from tokenway_pipeline.base.lazy_bytes import LazyBytes, ReplyBytes
 _MOST_UNSENT_BYTES = 1 << 16
 _POLL_SECONDS = 0.02
 _TURN_SECONDS = 0.002
-_NO_BYTES = bytes(4)
 
 logger = logging.getLogger(__name__)
 
@@ -207,18 +207,21 @@ _SENT = {
 
 async def until_sent(transports: Callable[[], Iterable[asyncio.Transport | None]]) -> None:
     """Waits until slow clients have been sent the ends of replies that are complete."""
-    while any(transport and _has_unsent(transport) for transport in transports()):
+    while any(transport and unsent_bytes(transport) for transport in transports()):
         # Looks twice: a fast reader can empty the kernel's queue just before the loop refills it.
-        while any(transport and _has_unsent(transport) for transport in transports()):
+        while any(transport and unsent_bytes(transport) for transport in transports()):
             await asyncio.sleep(_POLL_SECONDS)
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _has_unsent(transport: asyncio.Transport) -> bool:
-    if transport.get_write_buffer_size():
-        return True
+def unsent_bytes(transport: asyncio.Transport) -> int:
+    """0 once the router holds nothing. Until then, the kernel's queue is counted too."""
+    size = transport.get_write_buffer_size()
     # TLS does not count what it has encrypted. While any of that waits, so does the kernel's queue.
-    if transport.get_extra_info("sslcontext") and (sock := transport.get_extra_info("socket")):
+    if (size or transport.get_extra_info("sslcontext")) and (
+        sock := transport.get_extra_info("socket")
+    ):
         with suppress(OSError, ValueError):  # The socket is closed, or the system is not Linux.
-            return fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, _NO_BYTES) != _NO_BYTES
-    return False
+            queued = fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4))
+            size += int.from_bytes(queued, sys.byteorder)
+    return size

@@ -1,6 +1,7 @@
 """What every protocol's calls do alike: write a prompt, run, and report an error."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -9,8 +10,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from tokenway.backends.transports.interface import Stream, Transport
-from tokenway_pipeline.base.errors import WorkerError
+from tokenway.backends.transports.interface import OWN_FAULT, Stream, Transport
+from tokenway.descriptors import is_own_shortage
+from tokenway_pipeline.base.errors import OwnFaultError, WorkerError
 from tokenway_pipeline.model.packed_ids import MANY_IDS, largest
 from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish
 
@@ -24,6 +26,7 @@ _HTTP_STATUS = {
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
 
+_GRPCIO_UNREACHED = re.compile("failed to connect|DNS resolution failed|errors resolving")
 _LENGTH_DELIMITED = 2
 # An abort that overtakes its request is lost, so it is sent again until the request ends.
 _ABORT_AGAIN_SECONDS = 0.5
@@ -34,6 +37,9 @@ SendAbort = Callable[[str], asyncio.Task[Any]]
 
 
 def worker_error(code: StatusCode, details: str) -> WorkerError:
+    is_unreached = code is StatusCode.UNAVAILABLE and _GRPCIO_UNREACHED.match(details)
+    if details.startswith(OWN_FAULT) or (is_unreached and is_own_shortage(details)):
+        return OwnFaultError(details.removeprefix(OWN_FAULT))
     status = _HTTP_STATUS.get(code, 502)
     if status == 400:
         return WorkerError(status, details or f"the worker refused the request ({code.name})")

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import aiohttp
 
 from tokenway.aiohttp_internals import push_body
-from tokenway_pipeline.base.errors import RelayedError, WorkerError
+from tokenway.descriptors import is_own_shortage
+from tokenway_pipeline.base.errors import OwnFaultError, RelayedError, WorkerError
 from tokenway_pipeline.ports.engine_http import RelayListener, RelayRequest
 
 # An abort that overtakes its request is lost, so it is sent again until the reply ends.
@@ -34,6 +35,8 @@ _CREDENTIALS = {"authorization", "x-api-key"}
 def connection_error(error: Exception) -> WorkerError:
     if isinstance(error, TimeoutError):
         return WorkerError(504, "the worker did not answer in time")
+    if isinstance(error, aiohttp.ClientConnectorError) and is_own_shortage(error):
+        return OwnFaultError(str(error))
     # A parser's error would quote the bytes that the worker sent.
     is_safe = isinstance(error, aiohttp.ClientConnectionError)
     return WorkerError(503, f"the worker failed: {error if is_safe else type(error).__name__}")

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 # How often a call is sent to a server that refuses it unprocessed.
 MAX_ATTEMPTS = 4
 
+# Begins the details of a call that failed through no fault of the server.
+OWN_FAULT = "in the router, "
 TRANSPORT_CLOSED = (StatusCode.UNAVAILABLE, "the transport is closed")
 
 
@@ -36,7 +38,7 @@ class Stream(Protocol):
     """An open call. Each method is safe to repeat, and to call from the listener."""
 
     def cancel(self) -> None:
-        """End the call on the server. The listener hears nothing more."""
+        """The listener hears nothing more. The server hears soon, if it has not answered yet."""
 
     def pause(self) -> None:
         """Stop granting this call's window. What is already granted may still arrive."""
@@ -59,7 +61,7 @@ class Transport(Protocol):
 def listener_failure(error: Exception) -> tuple[StatusCode, str]:
     """Log what a listener raised, and give its call's status, which a client may get to see."""
     logger.error("A listener failed on a message", exc_info=error)
-    return StatusCode.INTERNAL, f"handling a message raised {type(error).__name__}"
+    return StatusCode.INTERNAL, f"{OWN_FAULT}handling a message raised {type(error).__name__}"
 
 
 def report_close(listener: Listener, code: StatusCode, details: str) -> None:

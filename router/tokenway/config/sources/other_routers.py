@@ -35,9 +35,6 @@ IGNORED = {
     "worker-auto-recovery no-worker-auto-recovery": "A worker is probed until it answers",
     "job-queue-* upstream-* max-buffered-request-bytes pd-admission-wait-secs jemalloc-prof-dir "
     "mini-lb parser": "Tokenway has no such part",
-    "header-read-timeout-secs idle-connection-timeout-secs stream-body-stall-timeout-secs": (
-        "Limit slow and idle clients at the ingress"
-    ),
     "log-dir": "Logs go to standard error",
     "prometheus-duration-buckets": "The buckets are fixed",
     "enable-rl rl-*": "The trainer's controls are always served, at SGLang's own paths",

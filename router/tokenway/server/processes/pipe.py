@@ -16,6 +16,7 @@ class Pipe(asyncio.Protocol):
         self._bus = bus
         self._child = child
         self._received = bytearray()
+        self.reads = 0  # A peer's heartbeats keep it rising.
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @classmethod
@@ -44,6 +45,7 @@ class Pipe(asyncio.Protocol):
         self.closed.set_result(None)
 
     def data_received(self, data: bytes) -> None:
+        self.reads += 1
         received = self._received
         received += data
         while len(received) >= (end := _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES])):

@@ -1,4 +1,4 @@
-"""Keeps one child process running on one share of the port, and replaces it when it dies."""
+"""Keeps one child process running on one share of the port, and replaces a dead or hung one."""
 
 import asyncio
 import itertools
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tokenway.config import RouterConfig
 from tokenway.peers import Peers
+from tokenway.peers.bus import HEARTBEAT_SECONDS
 from tokenway.peers.messages import Gone
 from tokenway.server.processes.admission import SharedCounts
 from tokenway.server.processes.pipe import Pipe
@@ -28,6 +29,8 @@ from tokenway.server.processes.child import main
 main(pickle.load(sys.stdin.buffer))
 """
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+# A process sends no heartbeats until it has imported its modules.
+_IMPORT_SECONDS = 60.0
 _serial_numbers = itertools.count()
 
 
@@ -123,6 +126,8 @@ class ProcessSlot:
             self.name = name
             if self._stopping.is_set():
                 process.kill()
+            watching = asyncio.create_task(self._kill_if_hung(process, pipe))
+            pipe.closed.add_done_callback(lambda _: watching.cancel())
             yield process, pipe
         finally:
             if self._process is not None:
@@ -133,6 +138,19 @@ class ProcessSlot:
             self._process = self.name = None
             self._counts.clear(self._number)
             bus.broadcast(Gone(name))
+
+    async def _kill_if_hung(self, process: asyncio.subprocess.Process, pipe: Pipe) -> None:
+        if not (limit := self._config.process_hang_timeout_secs):
+            return
+        # Counted in rounds, so that a pause of the whole machine is not taken for a hang.
+        silence, reads = -_IMPORT_SECONDS, 0
+        while silence < limit + HEARTBEAT_SECONDS:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            silence = silence + HEARTBEAT_SECONDS if pipe.reads == reads else 0
+            reads = pipe.reads
+        logger.error("process %d has been silent for over %g s, and is killed", process.pid, limit)
+        with suppress(ProcessLookupError):
+            process.kill()
 
     async def _spawn(self, serial: str, pipe: socket.socket) -> asyncio.subprocess.Process:
         arguments = ChildArguments(

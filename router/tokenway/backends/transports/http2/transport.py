@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import socket
 from collections import deque
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Protocol, cast
 
@@ -17,11 +18,13 @@ from tokenway.backends.transports.http2.headers import encode_fields, request_bl
 from tokenway.backends.transports.interface import (
     MAX_ATTEMPTS,
     MAX_MESSAGE_BYTES,
+    OWN_FAULT,
     TRANSPORT_CLOSED,
     Listener,
     Metadata,
     Stream,
 )
+from tokenway.descriptors import is_own_shortage
 
 # A host that vanishes is noticed after about a minute, whether or not it owes us an ACK.
 _TCP_OPTIONS = {
@@ -96,6 +99,9 @@ class Link(asyncio.Protocol):
         unsent, self._unsent = self._unsent, []
         if self._socket is not None and not self._socket.is_closing():
             self._socket.write(b"".join(unsent))
+
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._loop.call_later(seconds, callback)
 
     def on_settings(self) -> None:
         if self.connection.has_room and not self.ready.done():
@@ -192,7 +198,8 @@ class Http2Transport:
             except Exception as error:  # a bad name or port is not even an OSError
                 reason = str(error) or f"not ready within {self._endpoint.connect_timeout:g} s"
                 details = f"cannot connect to {self._endpoint.authority}: {reason}"
-                self._fail_waiting(StatusCode.UNAVAILABLE, details)
+                whose = OWN_FAULT if is_own_shortage(error) else ""
+                self._fail_waiting(StatusCode.UNAVAILABLE, whose + details)
 
     async def _connect(self) -> None:
         """Return once the server's settings allow a call. gRPC resets streams sent before."""
