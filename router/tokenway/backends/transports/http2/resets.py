@@ -11,8 +11,8 @@ from functools import partial
 
 from tokenway.backends.transports.http2.frames import RST_STREAM, SETTINGS, ErrorCode, frame
 
-# From when a server has read a call until it has surely taken it up.
-_ACCEPT_SECONDS = 0.25
+# From when a server has read a call until it can be expected to have taken it up.
+_ACCEPT_SECONDS = 1.0
 
 
 def reset_frame(stream_id: int) -> bytes:

@@ -394,6 +394,7 @@ def test_frames_for_a_cancelled_call_still_count():
     client = Client()
     cancelled, other = client.answered(), client.answered()
     cancelled.stream.cancel()
+    client.receive(wire.DataFrame(1, b""))  # Its reset goes now.
     client.writes.clear()
     size = CONNECTION_WINDOW // 32
     client.receive(wire.DataFrame(1, bytes(16_384)).serialize() * (size // 16_384))
