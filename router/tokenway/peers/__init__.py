@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 PARENT = "parent"
 
 
-def is_parent(peer: str) -> bool:
-    return peer.endswith(f"/{PARENT}/")
+def silent_process(peer: str) -> dict[str, Any]:
+    """Its entry under `failed`, in the answer to a control."""
+    return {"process": peer.strip("/"), "error": "this process of a router did not answer"}
 
 
 class Peers:
@@ -43,7 +44,7 @@ class Peers:
     @property
     def serving(self) -> list[str]:
         """The other peers that take requests."""
-        return [peer for peer in self.bus.peers if not is_parent(peer)]
+        return [peer for peer in self.bus.peers if not peer.endswith(f"/{PARENT}/")]
 
     def is_own(self, peer: str) -> bool:
         """Whether it is a process of this router."""

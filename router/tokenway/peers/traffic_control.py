@@ -6,7 +6,6 @@ those that have not.
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,11 +13,10 @@ from msgspec import convert
 
 from tokenway.backends.background import BackgroundCalls
 from tokenway.fleet.broadcast import Failures, ask_all
-from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
-from tokenway.peers import Peers, is_parent
+from tokenway.fleet.sweeping import Sweeper
+from tokenway.peers import Peers, silent_process
 from tokenway.peers.messages import Method
-from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.run import Pipeline
 from tokenway_pipeline.traffic import interrupting
 from tokenway_pipeline.traffic.interrupting import Interruption
@@ -34,7 +32,6 @@ DRAIN_SECONDS = 600.0
 _DESCRIBE_SECONDS = 5.0
 # What a peer gets beyond its own time, for its answer to arrive.
 _ANSWER_SECONDS = 2.0
-_ABORT_AGAIN_SECONDS = 0.5
 _NAMED_REQUESTS = 100
 
 
@@ -53,7 +50,7 @@ class TrafficControl:
         self._peers = peers
         self._state = peers.state
         self._background = BackgroundCalls()
-        self._being_emptied: set[Member] = set()
+        self._sweeper = Sweeper(registry, pipeline.traffic)
         register = peers.rpc.register
         register(Method.INTERRUPT, self._interrupt)
         register(Method.CONTINUE, self._resume)
@@ -109,11 +106,11 @@ class TrafficControl:
 
     async def _tell_all(self, method: Method, *arguments: object) -> Failures:
         silent = await self._peers.rpc.notify(method, *arguments, seconds=_ANSWER_SECONDS)
-        return self._with_silent(map(_silent_process, silent))
+        return self._with_silent(map(silent_process, silent))
 
     def _with_silent(self, failures: Iterable[dict[str, Any]]) -> Failures:
         """With the processes that had fallen silent before they could be asked."""
-        every = [*failures, *map(_silent_process, self._peers.bus.silent)]
+        every = [*failures, *map(silent_process, self._peers.bus.silent)]
         return list({failure["process"]: failure for failure in every}.values())
 
     async def _interrupt_at(
@@ -137,7 +134,7 @@ class TrafficControl:
                         aborted = await ask(peer, Method.ABORT_ALL)
                 return Interruption(aborted or 0)
         except TimeoutError:
-            return _silent_process(peer)
+            return silent_process(peer)
 
     async def _resume_at(self, peer: str, versions: dict[str, str]) -> Failures:
         ask = self._peers.rpc.ask
@@ -149,7 +146,7 @@ class TrafficControl:
                         is_serving and bool(versions)
                     )
         except TimeoutError:
-            return [_silent_process(peer)]
+            return [silent_process(peer)]
         return []
 
     # What each peer does for its own requests.
@@ -162,42 +159,16 @@ class TrafficControl:
             case "abort_prefix":
                 return await interrupting.await_aborts(traffic, traffic.abort_prefix(rid), seconds)
             case "abort_all" | "abort_started":
-                self._empty_busy_workers()
                 spares = action == "abort_started"
-                return await interrupting.abort_all(traffic, seconds, spares_unstarted=spares)
+                async with self._sweeper.sweeping(seconds, at_once=True):
+                    return await interrupting.abort_all(traffic, seconds, spares_unstarted=spares)
             case "retract":
-                self._empty_busy_workers(only_if_needed=True)
-                return await interrupting.retract_all(traffic, seconds)
+                # Not at once, or a peer's request would end as aborted before it is retracted.
+                async with self._sweeper.sweeping(seconds, at_once=False):
+                    return await interrupting.retract_all(traffic, seconds)
             case "wait":
                 return await interrupting.drain(traffic, seconds)
         return Interruption()
-
-    def _empty_busy_workers(self, *, only_if_needed: bool = False) -> None:
-        busy = self._traffic.busy_workers()
-        for member in self._registry.members:
-            if member.worker.url in busy:
-                self._background.start(self._empty(member, at_once=not only_if_needed))
-
-    async def _empty(self, member: Member, *, at_once: bool) -> None:
-        """An abort by id cannot reach every request: the engine names the samples of `n` above 1
-        itself, and SGLang 0.5 heeds only the first, even if a pause has swallowed that."""
-        if at_once:
-            with suppress(WorkerError):
-                await member.adapter.abort_all()
-        if member in self._being_emptied:
-            return
-        self._being_emptied.add(member)
-        try:
-            while True:
-                await asyncio.sleep(_ABORT_AGAIN_SECONDS)
-                if member.worker.url not in self._traffic.busy_workers(only_aborted=True):
-                    return
-                # Never while it has requests that came later.
-                if (self._traffic.paused and self._traffic.has_only_aborted) or not member.load:
-                    with suppress(WorkerError):
-                        await member.adapter.abort_all()
-        finally:
-            self._being_emptied.remove(member)
 
     async def _count_aborted(self, action: Action, rid: str) -> int:
         return (await self._interrupt(action, rid, CONFIRM_SECONDS)).aborted
@@ -251,11 +222,6 @@ def _unconfirmed_workers(done: list[Interruption], action: Action, seconds: floa
         }
         for url, ids in by_worker.items()
     ]
-
-
-def _silent_process(peer: str) -> dict[str, Any]:
-    kind = "a parent process of a router" if is_parent(peer) else "a process of a router"
-    return {"process": peer.strip("/"), "error": f"{kind} did not answer"}
 
 
 def _older_release(peer: str, name: str) -> dict[str, Any]:

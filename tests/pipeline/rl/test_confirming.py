@@ -214,3 +214,14 @@ async def test_among_several_models_the_weights_go_to_the_named_one(start):
     assert answer["weight_versions"] == {policy.url: "2", judge.url: "default"}
     assert answer["behind"] == []
     await cluster.whole("/generate", {**SHORT, "model": "judge"})
+
+
+async def test_a_retraction_reaches_the_samples_that_the_engine_names_itself(start, monkeypatch):
+    monkeypatch.setattr("tokenway.fleet.sweeping._AGAIN_SECONDS", 0.03)
+    cluster = await start(sim={"protocol": "http"})
+    chat = {"messages": HELLO, "n": 2, "max_tokens": 8000, **control(step_seconds=0.01)}
+    running = begin(cluster, chat, CHAT)
+    await cluster.worker.until_running(2)
+    assert (await cluster.whole("/pause_generation", {"mode": "retract"}))["aborted"] == 1
+    assert cluster.worker.running == []
+    assert [choice["finish_reason"] for choice in (await running)["choices"]] == ["abort"] * 2

@@ -70,9 +70,10 @@ async def test_a_new_replica_keeps_to_the_required_weights(replica, workers):
 
 
 async def test_a_replica_that_fell_silent_is_named_until_it_is_taken_for_dead(
-    replica, store, monkeypatch
+    replica, store, workers, monkeypatch
 ):
     monkeypatch.setattr("tokenway.peers.bus.HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr("tokenway.peers.bus._HEARTBEATS_TO_PRESUME_DEAD", 10**6)
     one = await replica()
     envelope = {"sender": "frozen/only/", "to": "", "kind": "Alive", "body": {}}
     store.client.publish(CHANNEL, msgpack.encode(envelope))
@@ -85,6 +86,13 @@ async def test_a_replica_that_fell_silent_is_named_until_it_is_taken_for_dead(
 
     await eventually(lambda: answers(504))
     assert [failure["process"] for failure in (await pause()).json["failed"]] == ["frozen/only"]
+    added = await one.calls.whole("/workers", {"url": workers[0].url})
+    assert (
+        added["failed"]
+        == (await one.calls.whole("/remove_worker", {"url": added["url"]}))["failed"]
+        != []
+    )
+    monkeypatch.setattr("tokenway.peers.bus._HEARTBEATS_TO_PRESUME_DEAD", 0)
     await eventually(lambda: answers(200))
 
 

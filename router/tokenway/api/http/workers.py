@@ -10,6 +10,7 @@ from tokenway.api.http.bodies import json_response, read_body
 from tokenway.api.warnings import warning_headers
 from tokenway.fleet.member import Member
 from tokenway.fleet.registry import Registry
+from tokenway.peers import silent_process
 from tokenway.peers.messages import Method
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway_pipeline.base.errors import FieldError, TokenwayError
@@ -62,7 +63,8 @@ class WorkerRoutes:
             warnings.append("api_key: ignored for a known worker; to change it, remove that first")
         if warnings:
             headers = warning_headers(request.path, [*warnings, *headers.values()])
-        return json_response({**describe_worker(member), "worker_id": member.id}, headers=headers)
+        added = {**describe_worker(member), "worker_id": member.id}
+        return json_response(added | self._unconfirmed(), headers=headers)
 
     async def delete(self, request: web.Request) -> web.Response:
         return await self._remove(request.match_info["id"], request)
@@ -77,7 +79,13 @@ class WorkerRoutes:
             return await asyncio.shield(self._remove_by_force(id_or_url.rstrip("/")))
         member = self._find(id_or_url)
         await self._sync.remove(member)
-        return json_response({"status": "removed", "id": member.id, "url": member.worker.url})
+        removed = {"status": "removed", "id": member.id, "url": member.worker.url}
+        return json_response(removed | self._unconfirmed())
+
+    def _unconfirmed(self) -> dict[str, Any]:
+        """They take up the change when they are heard again."""
+        silent = self._sync.peers.bus.silent
+        return {"failed": [*map(silent_process, silent)]} if silent else {}
 
     async def _remove_by_force(self, id_or_url: str) -> web.Response:
         """If it was removed before, only the peers that still wait for it know it."""
