@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import aiohttp
 
@@ -83,6 +83,20 @@ async def serving(
         workers = ["--worker-urls", urls.get("null")]
         if pair:
             workers = ["--pd-disaggregation", *(f"--{role}={url}" for role, url in urls.items())]
+        async with routing(session, way, workers, engines, processes) as routed:
+            yield routed
+
+
+@asynccontextmanager
+async def routing(
+    session: aiohttp.ClientSession,
+    way: Way,
+    workers: Sequence[Any],
+    engines: list[str],
+    processes: Sequence[Process] = (),
+) -> AsyncIterator[Urls]:
+    """`workers` are the router's flags for them, and `engines` their HTTP ports."""
+    with ExitStack() as stack:
         port, door = free_port(), free_port()
         serve = [sys.executable, "-m", "tokenway", "serve", "--worker-startup-check-interval=1"]
         serve += [f"--port={port}", f"--grpc-port={door}", f"--prometheus-port={free_port()}"]

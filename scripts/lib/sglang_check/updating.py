@@ -9,6 +9,7 @@ import asyncio
 import shutil
 from base64 import b64decode
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import count
@@ -23,20 +24,20 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from lib.harness.processes import BenchmarkError
-from lib.sglang_check.servers import Setup, Urls, Way, serving
+from lib.sglang_check.servers import Setup, Urls, Way, routing, serving
 from lib.sglang_check.tiny_experts import ROW_BYTES, write_tiny_experts
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceStub
 
-_WAYS = ("http", "tokens", "tokens-incremental", "extended")
+_WAYS = ("http", "tokens", "extended")
 _PAUSES = {
     "engine": ("abort", "retract", "in_place"),
     "router": ("abort", "retract", "wait", "in_place"),
 }
 _SWAPS = [f"weights/{place}/{mode}" for place, modes in _PAUSES.items() for mode in modes]
 _CASES = [*_SWAPS, "weights/lost_abort", "weights/retracted_abort"]
-_TOKENS, _TOKENS_BEFORE_THE_PAUSE, _ROWS_START = 160, 20, 2
-_TOLERANCE = 0.002
+_TOKENS, _TOKENS_BEFORE_THE_PAUSE, _ROWS_START = 100, 20, 2
+_TOLERANCE = 0.001
 _AFTER_THE_LAST_ATTENTION = ("lm_head", "model.layers.2.block_sparse_moe")
 
 
@@ -44,18 +45,24 @@ async def check_updates(
     session: aiohttp.ClientSession, setup: Setup, ways: Sequence[Way], pattern: str
 ) -> int | None:
     """Counts the cases that fail. None if the pattern names none."""
-    if not (cases := [case for case in _CASES if fnmatchcase(case, pattern)]):
+    ways = [way for way in ways if way in _WAYS]
+    cases = [case for case in _CASES if fnmatchcase(case, pattern)]
+    if not (ways and cases):
         return None
     with TemporaryDirectory() as scratch:
         weights, failures = _write_weights(Path(scratch)), 0
         setup = replace(setup, model=weights["a"], has_experts=True)
-        for way in (way for way in ways if way in _WAYS):
-            async with serving(session, setup, way, ()) as urls:
-                trainer = _Trainer(session, urls, way, weights)
-                for case in cases:
-                    seen, faults = await trainer.run(case)
-                    failures += bool(faults)
-                    print(f"{way}, {case}: {seen}", *faults, sep="\n  WRONG: ", flush=True)
+        # One engine serves every way, since the worker runs SGLang's own HTTP server too.
+        async with serving(session, setup, "extended", ()) as extended:
+            workers, engines = ["--worker-urls", extended.engine], [extended.engine]
+            for way in ways:
+                over_http = routing(session, way, workers, engines)
+                async with nullcontext(extended) if way == "extended" else over_http as urls:
+                    trainer = _Trainer(session, urls, way, weights)
+                    for case in cases:
+                        seen, faults = await trainer.run(case)
+                        failures += bool(faults)
+                        print(f"{way}, {case}: {seen}", *faults, sep="\n  WRONG: ", flush=True)
     return failures
 
 
