@@ -220,16 +220,19 @@ class _Trainer:
     async def _retracted_abort(self) -> tuple[str, list[str]]:
         """An abort of a whole reply that the engine has retracted."""
         router, engine = self._urls.router, self._urls.engine
-        body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}}
+        body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 500, "ignore_eos": True}}
         whole = asyncio.create_task(self._call(router, "/generate", rid="whole", **body))
         await asyncio.sleep(0.05)
         witness = self._rollout("stream")
         running = await self._start([witness])
         await self._call(engine, "/pause_generation", mode="retract")
         await self._call(router, "/abort_request", rid="whole")
-        made = len((await whole)["output_ids"])
+        reply = await whole
+        made = len(reply["output_ids"])
         await self._call(engine, "/continue_generation")
         await running
+        if reply["meta_info"]["finish_reason"]["type"] != "abort":
+            return f"{made} tokens", ["it ran to its end"]
         # Over HTTP, the engine itself keeps only the tokens that it has sent.
         is_short = self._way == "extended" and made < _TOKENS_BEFORE_THE_PAUSE
         return f"{made} tokens", ["it lacks tokens that the engine had made"] * is_short
