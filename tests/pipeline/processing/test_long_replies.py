@@ -1,5 +1,6 @@
 """A long reply is made piece by piece as it is sent, and holds what a short one would."""
 
+import asyncio
 import json
 import sys
 from contextlib import contextmanager
@@ -132,6 +133,19 @@ async def test_a_stalled_reader_gets_the_waiting_tokens_in_one_event(start, faul
     assert len(events[-1]["meta_info"]["output_token_logprobs"]) == count
     assert len(events) < count - 100
     assert fault or ending == "[DONE]"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_can_leave_in_the_middle_of_a_long_reply(start, caplog, stream):
+    cluster = await start(sim={"num_layers": 94, "experts_per_token": 8})
+    body = {"input_ids": IDS * 16, "return_routed_experts": True, "stream": stream, **PARAMS}
+    async with cluster.session.post(cluster.url + "/generate", json=body) as response:
+        await response.content.readexactly(100_000)
+        response.close()
+    await cluster.until_idle()
+    await until(lambda: not any("_send_" in repr(task) for task in asyncio.all_tasks()))
+    assert await cluster.whole("/generate", SCORED | PARAMS)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])
