@@ -33,15 +33,19 @@ TOOLS = [
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
+def letters(text):
+    return "".join(text.split())
+
+
 class Episode:
     """An agent, and what it knows of each turn from outside the router."""
 
-    def __init__(self, cluster, actor, session_id, seed):
+    def __init__(self, cluster, actor, session_id, seed, keeps_reasoning):
         self.cluster, self.actor, self.chance = cluster, actor, random.Random(seed)
         self.path, self.api = f"/sessions/{session_id}", APIS[seed % len(APIS)]
         self.tools, self.numbers = TOOLS, count(100)
         self.sampled = []  # each turn's prompt as the worker got it, and its output
-        self.superseded = set()
+        self.keeps_reasoning = keeps_reasoning
         self.reasons = Counter()
 
     def words(self):
@@ -122,7 +126,9 @@ class Episode:
         turns = (await self.cluster.get(self.path)).json["turns"]
         assert len(turns) == len(self.sampled)
         root = turns[-1]["root"] and turns[-1]["root"]["reason"]
-        self.reasons[root or "continued"] += 1
+        self.reasons[root or f"continued with {messages[-1]['role']}"] += 1
+        if not self.keeps_reasoning:
+            assert letters(self.actor.decode(prompt)) == letters(await self.served(messages))
         if reason:
             assert root == reason
         elif root:
@@ -167,7 +173,7 @@ class Episode:
 
     async def check_excuse(self, root, messages, parent):
         """A root that the agent did not cause must be the template's doing."""
-        if root == "retry":
+        if root == "retry" or not self.keeps_reasoning:
             return
         before, echo, _ = self.split(messages)
         if root == "no_bridge":
@@ -211,14 +217,16 @@ async def test_each_masked_token_follows_exactly_what_the_worker_saw(start, tmp_
     [pool] = cluster.router.registry.pools.values()
     actor, reasons = Actor(pool.model), Counter()
     for seed in range(EPISODES):
-        created = await cluster.whole("/sessions", {"return_routed_experts": True})
-        episode = Episode(cluster, actor, created["session_id"], seed)
+        options = {"return_routed_experts": True, "keep_reasoning": seed % 6 != 3}
+        created = await cluster.whole("/sessions", options)
+        episode = Episode(cluster, actor, created["session_id"], seed, options["keep_reasoning"])
         await episode.run()
         await episode.check_record()
         reasons += episode.reasons
     print(name, dict(reasons))
-    assert reasons["continued"] > 2 * EPISODES
-    for reason in reasons.keys() - {"continued"}:
+    assert reasons.pop("continued with tool") >= EPISODES
+    assert reasons.pop("continued with user", 0) + reasons["rewritten"] >= EPISODES
+    for reason in reasons:
         assert (
             await cluster.metric("tokenway_session_roots_total", reason=reason) == reasons[reason]
         )

@@ -11,6 +11,7 @@ from tests.pipeline.sessions.support import END, QUESTION, Agent, rows_of, user
 from tests.support.clusters import open_cluster
 from tests.support.peers import Store as Valkey
 from tests.support.peers import eventually
+from tests.support.simulators import until
 from tokenway.config import RouterConfig
 from tokenway.store import open_store
 
@@ -162,6 +163,21 @@ async def test_a_session_outlasts_its_router(start, model, tmp_path, request, ki
         assert [one["session_id"] for one in (await second.get("/sessions")).json["sessions"]] == [
             "s"
         ]
+
+
+async def test_deleting_a_session_stops_its_turn_on_another_replica(
+    start, model, tmp_path, request
+):
+    await (server := Valkey(tmp_path)).start()
+    request.addfinalizer(server.kill)
+    options = {"model": model, "state_url": server.url, "sim": {"decode_step_seconds": 0.01}}
+    here, there = [await start(**options) for _ in range(2)]
+    agent = await Agent.open(here, session_id="s")
+    turn = asyncio.create_task(Agent(there, "s").post([QUESTION], " red" * 5000, stream=True))
+    await until(lambda: there.worker.tokens_generated > 3)
+    assert (await here.call("DELETE", agent.path)).json["aborted_turns"] == 1
+    assert "session_not_found" in (await turn).text
+    await there.until_idle()
 
 
 async def test_an_id_that_is_used_again_names_a_new_session_everywhere(start, model, tmp_path):
