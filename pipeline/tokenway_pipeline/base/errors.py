@@ -69,6 +69,16 @@ class StallError(WorkerError):
         super().__init__(504, f"the worker sent nothing for {seconds:g} s")
 
 
+class TooLargeError(WorkerError):
+    """A message to or from a worker is over its protocol's limit, as it would be in another try."""
+
+    def __init__(self, details: str, *, is_reply: bool) -> None:
+        what = "the worker's reply" if is_reply else "the request to the worker"
+        super().__init__(400, f"{what} is too large for one gRPC message ({details})")
+        self.code = "message_too_large"
+        self.is_reply = is_reply
+
+
 class RemovedError(WorkerError):
     def __init__(self) -> None:
         super().__init__(503, "the worker was removed by force")

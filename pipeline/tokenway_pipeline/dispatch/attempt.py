@@ -40,6 +40,7 @@ from tokenway_pipeline.building import Call
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.fleet.health import FailedRequests, Health
 from tokenway_pipeline.ports.engine import EngineCall
+from tokenway_pipeline.preparation.prepared import Job
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.traffic import Ticket
 
@@ -101,6 +102,7 @@ class Attempt:
         "_unconfirmed",
         "aborted",
         "heard",
+        "is_receiving_rows",
         "next_leg",
         "open",
         "outcome",
@@ -117,7 +119,7 @@ class Attempt:
         self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.open: list[OpenLeg] = []
         self.next_leg = call.legs[1] if call.in_sequence else None  # until prefill has finished
-        self.aborted = self.retracted = False
+        self.aborted = self.retracted = self.is_receiving_rows = False
         self.state = State.WAITING
         self.heard = self._began = perf_counter() - waited
         self._call = call
@@ -130,8 +132,12 @@ class Attempt:
         self._check_clock_in(min(patience, self._request_time()))
 
     @property
+    def job(self) -> Job:
+        return self._call.placement.job
+
+    @property
     def job_id(self) -> str:
-        return self._call.placement.job.id
+        return self.job.id
 
     @property
     def worker_urls(self) -> list[str]:
@@ -144,7 +150,7 @@ class Attempt:
 
     @property
     def failed_requests(self) -> FailedRequests:
-        return self._call.placement.job.pool.failed_requests
+        return self.job.pool.failed_requests
 
     @property
     def unread_since(self) -> float | None:
@@ -314,6 +320,8 @@ class Attempt:
         if self.state is State.ENDING:
             # A large whole reply can still be on its way.
             if self.sink.is_opaque and now - self.heard < _SECONDS_FOR_FAREWELLS:
+                return self._check_clock_in(_SECONDS_FOR_FAREWELLS)
+            if self.is_receiving_rows and now - self.heard < _SECONDS_FOR_OWED_OUTPUTS:
                 return self._check_clock_in(_SECONDS_FOR_FAREWELLS)
             if self.aborted and self.sink.is_abortable_by_id:
                 self.open, self._unconfirmed = [], self.open

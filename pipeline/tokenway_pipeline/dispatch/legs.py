@@ -4,12 +4,27 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import cast
 
-from tokenway_pipeline.base.errors import OwnFaultError, WorkerError
+from tokenway_pipeline.base.errors import OwnFaultError, TooLargeError, WorkerError
 from tokenway_pipeline.building import Leg
 from tokenway_pipeline.dispatch.attempt import Attempt
 from tokenway_pipeline.fleet import Role, Worker
-from tokenway_pipeline.ports.engine import Backend, EngineCall, EngineRequest, Finish, Logprobs
+from tokenway_pipeline.fleet.features import Feature
+from tokenway_pipeline.ports.engine import (
+    Backend,
+    EngineCall,
+    EngineRequest,
+    Finish,
+    Logprobs,
+    RequestKind,
+)
 from tokenway_pipeline.processing.sample_sink import SampleSink
+
+_TENSORS = (
+    Feature.ROUTED_EXPERTS,
+    Feature.INDEXER_TOPK,
+    Feature.HIDDEN_STATES,
+    Feature.SAMPLING_MASK,
+)
 
 
 class RunningLeg:
@@ -134,6 +149,15 @@ class SampleLeg(RunningLeg):
         if sink.stop is not None and ids and self in attempt.open:
             attempt.stopped(self, engine_stops_too=self._engine_stops_at(sink.stop))
 
+    def on_rows_arriving(self) -> None:
+        self._attempt.is_receiving_rows = True
+        self._note_output()
+
+    def on_error(self, error: WorkerError) -> None:
+        if isinstance(error, TooLargeError) and (fields := self._fields_that_fill(error)):
+            error.param, error.message = fields[0], f"{', '.join(fields)}: {error.message}"
+        super().on_error(error)
+
     def on_finish(self, finish: Finish) -> None:
         attempt = self._attempt
         if self in attempt.open:
@@ -145,6 +169,15 @@ class SampleLeg(RunningLeg):
             attempt.finished(self, aborted=aborted)
         else:
             attempt.ended_late(self)
+
+    def _fields_that_fill(self, error: TooLargeError) -> list[str]:
+        job, kinds = self._attempt.job, _TENSORS if error.is_reply else (Feature.IMAGES,)
+        fields = [field for field, feature in job.needs.items() if feature in kinds]
+        if error.is_reply and (logprobs := self._request.logprobs):
+            is_native = self._request.sampling.kind is RequestKind.NATIVE
+            own_name = "top_logprobs_num" if logprobs.top else "return_logprob"
+            fields.append(own_name if is_native else "logprobs")
+        return fields
 
     def _engine_stops_at(self, stop: Finish) -> bool:
         """If the engine is ending the request anyway, it is spared an abort."""

@@ -189,6 +189,9 @@ class EngineListener(Protocol):
 
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None: ...
 
+    def on_rows_arriving(self) -> None:
+        """A piece of the finish's rows has come, so the worker is not silent."""
+
     def on_finish(self, finish: Finish) -> None: ...
 
     def on_error(self, error: WorkerError) -> None: ...

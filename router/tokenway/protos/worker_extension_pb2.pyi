@@ -56,7 +56,7 @@ class GenerateRequestExtension(_message.Message):
     def __init__(self, options: _Optional[_Union[Options, _Mapping]] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("seed", "routed_experts_start", "indexer_topk_start", "hidden_states_start", "sampling_mask", "outputs_via_store", "image_urls", "cache_salt", "extra_key")
+    __slots__ = ("seed", "routed_experts_start", "indexer_topk_start", "hidden_states_start", "sampling_mask", "outputs_via_store", "image_urls", "cache_salt", "extra_key", "piece_bytes")
     SEED_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_START_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_START_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,7 @@ class Options(_message.Message):
     IMAGE_URLS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     EXTRA_KEY_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     seed: int
     routed_experts_start: int
     indexer_topk_start: int
@@ -75,7 +76,8 @@ class Options(_message.Message):
     image_urls: _containers.RepeatedScalarFieldContainer[str]
     cache_salt: str
     extra_key: str
-    def __init__(self, seed: _Optional[int] = ..., routed_experts_start: _Optional[int] = ..., indexer_topk_start: _Optional[int] = ..., hidden_states_start: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., outputs_via_store: _Optional[bool] = ..., image_urls: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ..., extra_key: _Optional[str] = ...) -> None: ...
+    piece_bytes: int
+    def __init__(self, seed: _Optional[int] = ..., routed_experts_start: _Optional[int] = ..., indexer_topk_start: _Optional[int] = ..., hidden_states_start: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., outputs_via_store: _Optional[bool] = ..., image_urls: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ..., extra_key: _Optional[str] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
 
 class GenerateResponseExtension(_message.Message):
     __slots__ = ("outputs",)

@@ -12,7 +12,7 @@ from grpc import StatusCode
 
 from tokenway.backends.transports.interface import OWN_FAULT, Stream, Transport
 from tokenway.descriptors import is_own_shortage
-from tokenway_pipeline.base.errors import OwnFaultError, WorkerError
+from tokenway_pipeline.base.errors import OwnFaultError, TooLargeError, WorkerError
 from tokenway_pipeline.model.packed_ids import MANY_IDS, largest
 from tokenway_pipeline.ports.engine import EngineListener, EngineRequest, Finish
 
@@ -27,6 +27,10 @@ _HTTP_STATUS = {
 }
 
 _GRPCIO_UNREACHED = re.compile("failed to connect|DNS resolution failed|errors resolving")
+# Only its words tell this from a full queue. They are those of our transport, grpcio and tonic.
+_TOO_LARGE = re.compile(r"has \d+ bytes, over \d|message larger than max|message length too large")
+_SIZE_CODES = (StatusCode.RESOURCE_EXHAUSTED, StatusCode.OUT_OF_RANGE)
+_OF_THE_REQUEST = re.compile("the request has|CLIENT: Sent|SERVER: Received|decoded message")
 _LENGTH_DELIMITED = 2
 # An abort that overtakes its request is lost, so it is sent again until the request ends.
 _ABORT_AGAIN_SECONDS = 0.5
@@ -104,6 +108,9 @@ class GrpcCall(ABC):
     def _ended_unfinished(self, code: StatusCode, details: str) -> None:
         if code is StatusCode.OK:
             self._listener.on_error(WorkerError(502, "the worker's stream ended unfinished"))
+        elif code in _SIZE_CODES and _TOO_LARGE.search(details):
+            is_reply = not _OF_THE_REQUEST.search(details)
+            self._listener.on_error(TooLargeError(details, is_reply=is_reply))
         else:
             self._listener.on_error(worker_error(code, details))
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from io import BytesIO
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -9,7 +10,12 @@ from grpc import StatusCode
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
 from tokenway.backends.grpc.call import GrpcCall, SendAbort
-from tokenway.backends.sglang.grpc_extension import read_masks, read_outputs, with_outputs
+from tokenway.backends.sglang.grpc_extension import (
+    add_pieces,
+    read_masks,
+    read_outputs,
+    with_outputs,
+)
 from tokenway.backends.sglang.grpc_requests import encode_request
 from tokenway.backends.transports.interface import Transport
 from tokenway.protos.worker_extension_pb2 import Outputs
@@ -28,6 +34,7 @@ class GenerateCall(GrpcCall):
     __slots__ = (
         "_has_images",
         "_is_extended",
+        "_pieces",
         "_received",
         "_rows_received",
         "_wants_extras",
@@ -51,6 +58,7 @@ class GenerateCall(GrpcCall):
         self._wants_extras = request.extras is not None
         self._is_extended = is_extended
         self._has_images = bool(request.images)
+        self._pieces: dict[str, BytesIO] = {}
         self._received = 0
         self._rows_received = 0
         self._stream = transport.open(_GENERATE, encode_request(request), self, request.trace)
@@ -76,6 +84,9 @@ class GenerateCall(GrpcCall):
             self._on_chunk(response.chunk, more)
         elif response.HasField("complete"):
             self._on_complete(response.complete, more)
+        elif more and self._wants_extras:
+            add_pieces(self._pieces, more)
+            self._listener.on_rows_arriving()
 
     def _ends_when_aborted(self) -> bool:
         return self._is_extended
@@ -113,7 +124,9 @@ class GenerateCall(GrpcCall):
             logprobs = read_output_logprobs(complete.output_logprobs, ids, self._received)
             self._listener.on_tokens(ids, logprobs if self._wants_logprobs else None)
         end = read_finish(complete)
-        self._report(with_outputs(end, more) if more and isinstance(end, Finish) else end)
+        if more and isinstance(end, Finish):
+            end = with_outputs(end, more, self._pieces)
+        self._report(end)
 
     def _report_prompt(
         self, message: pb.GenerateStreamChunk | pb.GenerateComplete, more: Outputs | None

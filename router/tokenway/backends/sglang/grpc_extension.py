@@ -1,5 +1,7 @@
 """Our additions to the stock messages, as proto/tokenway/protos/worker_extension.proto has them."""
 
+from io import BytesIO
+
 import msgspec
 
 from tokenway.backends.grpc.call import nested
@@ -8,6 +10,7 @@ from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.ports.engine import EngineRequest, Finish, Row, Rows, VersionSpan
 
+PIECE_BYTES = 2 << 20
 _FEATURES = {
     ext.ABILITY_SEED: Feature.SEED,
     ext.ABILITY_ROUTED_EXPERTS: Feature.ROUTED_EXPERTS,
@@ -52,6 +55,7 @@ def encode_options(request: EngineRequest) -> list[bytes]:
             hidden_states_start=hidden_starts[extras.hidden_states],
             sampling_mask=_MASK_MODES[extras.sampling_mask],
             outputs_via_store=extras.via_store,
+            piece_bytes=PIECE_BYTES if extras.has_rows else 0,
         )
     if keys is not None:
         options.cache_salt, options.extra_key = keys.cache_salt, keys.extra_key
@@ -69,11 +73,19 @@ def read_masks(outputs: ext.Outputs) -> list[Row]:
     return [(mask.logprobs[:], mask.token_ids[:]) for mask in outputs.sampling_masks]
 
 
-def with_outputs(finish: Finish, outputs: ext.Outputs) -> Finish:
+def add_pieces(pieces: dict[str, BytesIO], outputs: ext.Outputs) -> None:
+    for field, value in outputs.ListFields():
+        if isinstance(value, ext.Rows):
+            pieces.setdefault(field.name, BytesIO()).write(value.data)
+
+
+def with_outputs(finish: Finish, outputs: ext.Outputs, pieces: dict[str, BytesIO]) -> Finish:
+    """`pieces` holds the rows that came before these outputs."""
+    add_pieces(pieces, outputs)
     if spans := [VersionSpan(s.version, s.start, s.end) for s in outputs.weight_versions]:
         finish = replace(finish, weight_versions=spans)
     rows = {
-        field.name: Rows(value.start, value.shape[:], value.data)
+        field.name: Rows(value.start, value.shape[:], pieces[field.name].getvalue())
         for field, value in outputs.ListFields()
         if isinstance(value, ext.Rows)
     }

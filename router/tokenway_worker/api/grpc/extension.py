@@ -1,8 +1,9 @@
 """The RL extension, which travels as an unknown field of the stock messages."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
@@ -46,13 +47,27 @@ def read_extras_wanted(options: ext.Options) -> ExtrasWanted:
     )
 
 
+def row_pieces(request_id: str, extras: Extras, piece_bytes: int) -> Iterator[pb.GenerateResponse]:
+    for kind, (_, values) in extras.rows.items():
+        if 0 < piece_bytes < values.nbytes:
+            data = np.ravel(values).view(np.uint8)
+            for start in range(0, len(data), piece_bytes):
+                extension = ext.GenerateResponseExtension()
+                getattr(extension.outputs, kind).data = data[start : start + piece_bytes].tobytes()
+                response = pb.GenerateResponse(request_id=request_id)
+                response.MergeFromString(extension.SerializeToString())
+                yield response
+
+
 def attach_outputs(
     response: pb.GenerateResponse,
     weight_version: str,
     masks: list[Row],
     extras: Extras | None,
     spans: Iterable[VersionSpan] = (),
+    piece_bytes: int = 0,
 ) -> None:
+    """With `piece_bytes`, a larger tensor has gone ahead in `row_pieces`."""
     if not (weight_version or masks or extras):
         return
     extension = ext.GenerateResponseExtension()
@@ -65,7 +80,9 @@ def attach_outputs(
     if extras:
         for kind, (start, values) in extras.rows.items():
             rows: ext.Rows = getattr(outputs, kind)
-            rows.start, rows.shape[:], rows.data = start, values.shape, values.tobytes()
+            rows.start, rows.shape[:] = start, values.shape
+            if not 0 < piece_bytes < values.nbytes:
+                rows.data = values.tobytes()
         if extras.store_ref:
             outputs.output_store_ref_json = json.dumps(extras.store_ref)
     response.MergeFromString(extension.SerializeToString())

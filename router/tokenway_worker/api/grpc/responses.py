@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 
-from tokenway_worker.api.grpc.extension import attach_outputs
+from tokenway_worker.api.grpc.extension import attach_outputs, read_options, row_pieces
 from tokenway_worker.core.engine import Batch, Cleared, Removed, Stored
 from tokenway_worker.core.generation import Generation
 from tokenway_worker.core.outputs import Row, Tokens
@@ -15,10 +15,10 @@ from tokenway_worker.settings import WorkerSettings
 
 
 async def responses(
-    generation: Generation, settings: WorkerSettings, *, stream: bool
+    generation: Generation, settings: WorkerSettings, request: pb.GenerateRequest
 ) -> AsyncIterator[pb.GenerateResponse]:
     chunk, chunks_sent, tokens_sent = Tokens(), 0, 0
-    announced = ""
+    announced, stream = "", request.stream
     if stream:
         async for chunk in generation.chunks():
             version = "" if settings.stock_protocol else generation.version_at(tokens_sent)
@@ -54,7 +54,11 @@ async def responses(
         spans, extras = generation.weight_versions(), generation.collect_extras()
         # One span says no more than the version, unless it corrects what was announced.
         is_news = len(spans) > 1 or announced not in ("", spans[0].version)
-        attach_outputs(response, spans[-1].version, masks, extras, spans if is_news else ())
+        piece_bytes = read_options(request).piece_bytes if extras and extras.rows else 0
+        for piece in row_pieces(generation.job.id, extras, piece_bytes) if extras else ():
+            yield piece
+        version = spans[-1].version
+        attach_outputs(response, version, masks, extras, spans if is_news else (), piece_bytes)
     yield response
 
 

@@ -77,7 +77,7 @@ class Servicer(pb_grpc.SglangSchedulerServicer):
         settings, card = self._worker.settings, self._worker.engine.card
         async with _ending_with_status(request.request_id, context):
             with self._worker.generate(read_job(request, settings, card)) as generation:
-                async for response in responses(generation, settings, stream=request.stream):
+                async for response in responses(generation, settings, request):
                     await context.write(response)
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
