@@ -232,13 +232,20 @@ class RetryLoop:
         else:
             self._failed_at, self.waited = perf_counter(), 0.0
             self._count += 1
-        if not error.is_transient or self._count >= self._retries.settings.max_attempts:
+        if not error.is_transient:
+            raise error
+        is_spent = self._count >= self._retries.settings.max_attempts
+        if sink.has_shown and (rest is None or is_spent):
+            why = sink.obstacle if rest is None else "no attempt is left (--retry-max-retries)"
+            error.message += f"; the stream cannot be resumed, because {why}"
+            raise error
+        if is_spent:
             raise error
         # A job that has waited out a time limit floods nobody, nor one that the operator moves.
         is_free = pair_was_silent or isinstance(error, _FLOOD_NOBODY)
         if rest is not None and (sink.has_shown or self._has_sound_worker(rest)):
             self._job, self.resumed_sink = rest, sink
-        elif not sink.has_shown and (is_free or self._within_budget()):
+        elif is_free or self._within_budget():
             self._job, self.resumed_sink = _for_another_try(self._original), None
         else:
             raise error

@@ -12,6 +12,7 @@ from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.building import Call
 from tokenway_pipeline.fleet import Role
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model.formats import Content
 from tokenway_pipeline.model.formats.parsed_output import Piece
 from tokenway_pipeline.ports.engine import (
@@ -20,7 +21,6 @@ from tokenway_pipeline.ports.engine import (
     Finish,
     Logprobs,
     Rows,
-    Sampling,
 )
 from tokenway_pipeline.preparation.prepared import Sample
 from tokenway_pipeline.processing.checks import (
@@ -32,6 +32,7 @@ from tokenway_pipeline.processing.checks import (
 )
 from tokenway_pipeline.processing.parsing import SampleParser
 from tokenway_pipeline.processing.reply import Reply
+from tokenway_pipeline.processing.resuming import CannotResumeError, sampled_on
 from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.processing.stop_decoder import StopDecoder
 
@@ -42,6 +43,7 @@ class SampleSink(Sink):
     __slots__ = (
         "_checks",
         "_decoder",
+        "_features",
         "_finishes",
         "_gathers",
         "_ids",
@@ -66,6 +68,7 @@ class SampleSink(Sink):
         super().__init__(reply)
         self._sample = sample
         self._sampling = sample.sampling  # with the defaults of the worker that began the output
+        self._features: frozenset[Feature] = frozenset()  # of that worker
         self._writer = reply.sample_writer(sample)
         self._output = reply.output_for(self._writer)
         self._streams = reply.is_stream
@@ -98,6 +101,7 @@ class SampleSink(Sink):
         else:
             assert isinstance(leg.request, EngineRequest)
             self._sampling = self._writer.sampling = leg.request.sampling
+            self._features = leg.worker.profile.features
 
     def prompt(self, cached_tokens: int, logprobs: Logprobs | None) -> None:
         if not self._resumed_at:
@@ -210,6 +214,7 @@ class SampleSink(Sink):
         has_rows, extras = self._keep_rows(), self._sample.extras
         # An engine has no hidden states for a prefix that it has cached.
         if not has_rows and extras is not None and extras.hidden_states:
+            self.obstacle = "its hidden states were lost"
             return None
         if self._retracted_at == len(self._ids):
             return self._rest(None)
@@ -226,23 +231,31 @@ class SampleSink(Sink):
         return self._rest(None)
 
     def _rest(self, weight_version: str | None) -> Sample | None:
-        sample, sampling, done = self._sample, self._sampling, self._writer.completion_tokens
-        if self._owes_prompt or (sample.extras is not None and sample.extras.via_store):
+        try:
+            return self._continued(weight_version)
+        except CannotResumeError as error:
+            self.obstacle = str(error)
             return None
-        most: int | None
-        if self.stop is not None and self._wants_rows():
+
+    def _continued(self, weight_version: str | None) -> Sample:
+        sample, ids = self._sample, self._ids[: self._writer.completion_tokens]
+        if self._owes_prompt:
+            raise CannotResumeError("the prompt's logprobs were lost")
+        if sample.extras is not None and sample.extras.via_store:
+            raise CannotResumeError("the request sets return_outputs_via_store")
+        if self.stop is None:
+            sample = sampled_on(sample, self._sampling, ids, self._features)
+            sampling = sample.sampling
+        elif self._wants_rows():
             # Only rows are owed. The engine reads all tokens but the last, and its own is dropped.
-            done, most, fewest = done - 1, 1, 0
-        elif self.stop is None and _depends_only_on_tokens(sampling):
-            most = sampling.max_new_tokens and sampling.max_new_tokens - done
-            fewest = max(0, sampling.min_new_tokens - done)
+            ids, sampling = ids[:-1], replace(self._sampling, max_new_tokens=1, min_new_tokens=0)
         else:
-            return None
+            raise CannotResumeError("its output had already ended")
         return replace(
             sample,
-            prompt_ids=array("I", sample.prompt_ids) + self._ids[:done],
+            prompt_ids=array("I", sample.prompt_ids) + ids,
             # One output is sampled in one way, whichever worker ends it.
-            sampling=replace(sampling, max_new_tokens=most, min_new_tokens=fewest, kind=None),
+            sampling=replace(sampling, kind=None),
             logprobs=sample.logprobs and replace(sample.logprobs, prompt_start=None),
             extras=sample.extras and after_rows(sample.extras, self._rows),
             relay=None,
@@ -314,11 +327,3 @@ class SampleSink(Sink):
 
     def _reported(self) -> Finish | None:
         return self._finishes.get(Role.REGULAR) or self._finishes.get(Role.DECODE)
-
-
-def _depends_only_on_tokens(sampling: Sampling) -> bool:
-    """Whether the next token is drawn alike when the output so far is part of the prompt."""
-    counts_output = (
-        sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
-    )
-    return not (counts_output or sampling.constraint or sampling.seed is not None)

@@ -26,6 +26,7 @@ class Sink(ABC):
         "held_since",
         "is_abortable_by_id",
         "is_opaque",
+        "obstacle",
         "reply",
         "seconds",
     )
@@ -38,6 +39,7 @@ class Sink(ABC):
         self.held_since = 0.0
         self.is_abortable_by_id = True  # else only a closed connection stops the worker
         self.is_opaque = False  # whether the worker is silent until it is done
+        self.obstacle = ""  # why `remainder` gave none, for the client
         self._write = reply.client.stream
         self._may_hold_back = True
         self._source: EngineCall | None = None

@@ -102,6 +102,7 @@ class RelaySink(Sink):
 
     def remainder(self) -> None:
         """The router has no token ids to go on from."""
+        self.obstacle = "it was relayed from an HTTP worker, so the router has no token ids"
 
     def finish(self, *, aborted: bool) -> None:
         if not self._is_complete and not self.has_everything():

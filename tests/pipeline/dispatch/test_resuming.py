@@ -73,15 +73,16 @@ async def test_a_worker_that_dies_after_the_last_token_costs_nothing(start):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "why"),
     [
-        generate(sampling_seed=1),
-        generate(frequency_penalty=0.5),
-        generate(repetition_penalty=1.1),
-        generate({"return_hidden_states": "last"}),
+        (generate(sampling_seed=1), "seed"),
+        (generate(frequency_penalty=0.5), "frequency_penalty"),
+        (generate(repetition_penalty=1.1), "repetition_penalty"),
+        (generate({"return_hidden_states": "last"}), "hidden states"),
+        (generate(regex="a+", **control(script=[70] * 12)), "grammar"),
     ],
 )
-async def test_what_cannot_be_continued_restarts_unseen_or_ends_in_an_error(start, body):
+async def test_what_cannot_be_continued_restarts_unseen_or_ends_in_an_error(start, body, why):
     cluster = await start(count=2, **FAST)
     expected = without_varying(await cluster.whole("/generate", body))
     fail_next(cluster)
@@ -90,6 +91,7 @@ async def test_what_cannot_be_continued_restarts_unseen_or_ends_in_an_error(star
     fail_next(cluster)
     *events, last = (await cluster.post("/generate", {**body, "stream": True})).events
     assert (len(events[-1]["output_ids"]), last["error"]["code"]) == (5, "worker_failed")
+    assert why in last["error"]["message"].partition("cannot be resumed")[2]
 
 
 async def test_rows_and_masks_are_whole_after_a_move(start):

@@ -33,6 +33,14 @@ def start_vllm(start, join, tiny_model):
     return start_cluster
 
 
+async def test_a_repetition_penalty_resumes_since_it_covers_the_prompt(start_vllm):
+    cluster = await start_vllm(count=2, policy="round_robin")
+    cluster.workers[0].trouble_after, cluster.workers[0].trouble = 2, grpc.StatusCode.UNAVAILABLE
+    *_, last = await cluster.stream("/generate", asking(params={"repetition_penalty": 1.5}))
+    assert (last["output_ids"], last["meta_info"]["resumed"]) == (continuation(PROMPT, 5), 1)
+    assert cluster.workers[1].requests[-1].sampling_params.repetition_penalty == 1.5
+
+
 async def test_ids_and_logprobs_arrive_once_each(start_vllm, layout, transport):
     cluster = await start_vllm(layout, grpc_transport=transport)
     body = asking(return_logprob=True, logprob_start_len=1, top_logprobs_num=2)

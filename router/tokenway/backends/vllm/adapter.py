@@ -15,7 +15,15 @@ from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.ports.engine import EngineCall, EngineListener, EngineRequest, RequestKind
 
 # The protocol does not tell the grammar backend. vLLM's default tries xgrammar first.
-_FEATURES = frozenset({Feature.SEED, Feature.MIN_TOKENS, Feature.CONSTRAINT, Feature.XGRAMMAR})
+_FEATURES = frozenset(
+    {
+        Feature.SEED,
+        Feature.MIN_TOKENS,
+        Feature.CONSTRAINT,
+        Feature.XGRAMMAR,
+        Feature.PENALIZES_PROMPT,
+    }
+)
 _ROLES = {"kv_producer": Role.PREFILL, "kv_consumer": Role.DECODE}
 
 

@@ -1,10 +1,12 @@
 """Turns what a request demands of the reply into a constraint, with room for reasoning first."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
+from tokenway_pipeline.model.formats import harmony
 from tokenway_pipeline.model.formats.constraints.call_schema import calls_schema
 from tokenway_pipeline.model.formats.constraints.grammar import (
     ConstraintError,
@@ -25,6 +27,7 @@ from tokenway_pipeline.model.formats.constraints.native_calls import (
     harmony_turn,
     json_arguments,
     optional_calls,
+    prose_with_calls,
 )
 from tokenway_pipeline.model.formats.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenway_pipeline.model.formats.layout import ReasoningFormat, ToolFormat
@@ -52,6 +55,9 @@ class ReplyConstraint:
     require_reasoning: bool
     # The format in which calls will come, if any can. It is the same for every worker.
     tool_format: ToolFormat | None
+    # Where calls are optional: from the reply's text so far, the constraint for the rest of it.
+    # That is None once a call may have begun, since an engine starts a grammar at its beginning.
+    after: "Callable[[str], ReplyConstraint | None] | None" = field(default=None, compare=False)
 
 
 def constrain_calls(
@@ -86,20 +92,17 @@ def constrain_calls(
             tool.name: exact_arguments(tool) if required else json_arguments(tool) for tool in tools
         }
         turn = harmony_turn(opening.phase, None if required else FreeText({}), arguments)
-        return _Writer(reasoning, TOOL_FORMATS["gpt-oss"], engine).write(turn)
+        writer = _Writer(reasoning, TOOL_FORMATS["gpt-oss"], engine)
+        after = None if required else partial(_rest_of_harmony, writer, arguments, prompt_tail)
+        return replace(writer.write(turn), after=after)
     if required or tool_format is None:
         try:
             calls = _plain_calls(tools, parallel)
         except RecursionError:
             raise ConstraintError("a tool's parameters are nested too deeply") from None
         return _Writer(reasoning, TOOL_FORMATS["json"], engine).after_reasoning(opening, calls)
-    writer = _Writer(reasoning, tool_format, engine)
-    answer = optional_calls(tool_format, tools, parallel=parallel)
-    if reasoning is not None and opening.phase is Phase.THINKING:
-        # A thought may draft calls freely, if it closes. A call in one that does not is real, and
-        # a worker that waited for the close would leave it unconstrained.
-        return writer.write((Repeat((Until(reasoning.close), _NEWLINES), once=True), answer))
-    return writer.after_reasoning(opening, answer)
+    reply = _OptionalCalls(_Writer(reasoning, tool_format, engine), tool_format, tools, parallel)
+    return replace(reply.whole(opening), after=partial(reply.rest, opening))
 
 
 def constrain_answer(
@@ -177,12 +180,12 @@ class _Writer:
         if opening.phase is Phase.UNDECIDED:
             # A worker that waited for the block to close would never constrain a reply without one.
             block = (_NEWLINES, _space_before(self.reasoning.open), self.reasoning.open, thoughts)
-            return self.write((Repeat(block, once=True), self._opened(answer)))
+            return self.write((Repeat(block, once=True), self.opened(answer)))
         if self.engine.defers:
             return self.write(answer, deferred=True)
-        return self.write((thoughts, self._opened(answer)))
+        return self.write((thoughts, self.opened(answer)))
 
-    def _opened(self, answer: Node) -> Node:
+    def opened(self, answer: Node) -> Node:
         """The model may put its usual marker before the answer."""
         marker = self.reasoning and self.reasoning.answer_open
         return (_space_before(marker), Repeat(marker, once=True), answer) if marker else answer
@@ -206,3 +209,67 @@ class _Writer:
                 formats = (self.reasoning, self.tool_format)
                 markers = [marker for entry in formats if entry for marker in entry.markers]
                 return "ebnf", lark_grammar(node, self.engine.special_tokens, markers)
+
+
+@dataclass(frozen=True)
+class _OptionalCalls:
+    """A reply in which the model may call tools, in its own format."""
+
+    writer: _Writer
+    tool_format: ToolFormat
+    tools: Sequence[Tool]
+    parallel: bool
+
+    def whole(self, opening: Opening) -> ReplyConstraint:
+        writer, reasoning = self.writer, self.writer.reasoning
+        answer = optional_calls(self.tool_format, self.tools, parallel=self.parallel)
+        if reasoning is not None and opening.phase is Phase.THINKING:
+            # A thought may draft calls freely, if it closes. A call in one that does not is real,
+            # and a worker that waited for the close would leave it unconstrained.
+            return writer.write((Repeat((Until(reasoning.close), _NEWLINES), once=True), answer))
+        return writer.after_reasoning(opening, answer)
+
+    def rest(self, opening: Opening, text: str) -> ReplyConstraint | None:
+        if not text.strip():
+            return self.whole(opening)
+        writer, reasoning = self.writer, self.writer.reasoning
+        prose = prose_with_calls(self.tool_format, self.tools, parallel=self.parallel)
+        answer = optional_calls(self.tool_format, self.tools, parallel=self.parallel)
+        if reasoning is not None and opening.phase is not Phase.ANSWERING:
+            if _ends_within(text, (reasoning.open, reasoning.close)):
+                return None
+            was_thinking = opening.phase is Phase.THINKING
+            if was_thinking or text.lstrip().startswith(reasoning.open):
+                if reasoning.close in text:
+                    text = text.partition(reasoning.close)[2]
+                elif was_thinking:
+                    return None if self._may_be_calling(text, prose) else self.whole(opening)
+                else:
+                    return writer.write((Until(reasoning.close), _NEWLINES, writer.opened(answer)))
+            text = text.lstrip().removeprefix(reasoning.answer_open or "")
+        if not text.strip():
+            return writer.write((_NEWLINES, writer.opened(answer)))
+        return None if self._may_be_calling(text, prose) else writer.write(prose)
+
+    def _may_be_calling(self, text: str, prose: FreeText) -> bool:
+        form = self.tool_format
+        if form.leading_openers and any(text.lstrip()[0] == each[0] for each in form.by_opener):
+            return True
+        return any(each in text for each in prose.triggers) or _ends_within(text, prose.triggers)
+
+
+def _rest_of_harmony(
+    writer: _Writer, arguments: Mapping[str, Node], prompt_tail: str, text: str
+) -> ReplyConstraint | None:
+    """Only inside the reasoning or the answer. Any other header may lead to a call."""
+    message = (prompt_tail + text).rpartition(harmony.START)[2]
+    header, in_body, body = message.partition(harmony.MESSAGE)
+    phases = {harmony.REASONING_CHANNEL: Phase.THINKING, "final": Phase.ANSWERING}
+    phase = phases.get(header.partition(harmony.CHANNEL)[2])
+    if not (phase and in_body) or harmony.END in body or _ends_within(body, harmony.MARKERS):
+        return None
+    return writer.write(harmony_turn(phase, FreeText({}), arguments))
+
+
+def _ends_within(text: str, markers: Iterable[str]) -> bool:
+    return any(text.endswith(each[:cut]) for each in markers for cut in range(1, len(each)))

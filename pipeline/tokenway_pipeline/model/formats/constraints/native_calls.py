@@ -46,7 +46,7 @@ _NEXT_HEADER = START + "assistant"
 _REST_OF_MESSAGE = (Until(END, without=(START, CHANNEL, MESSAGE, *STOP_TOKENS)), _NEXT_HEADER)
 
 
-def optional_calls(tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> Node:
+def prose_with_calls(tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> FreeText:
     runs = [_Run(layout, tools, parallel) for layout in tool_format.layouts]
     openers = tool_format.prose_openers
     triggers: dict[str, Node] = {}
@@ -57,10 +57,15 @@ def optional_calls(tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: 
             triggers |= {run.lead + tool.name + "(": run.after_parenthesis(tool) for tool in tools}
         elif not any(opener != other and opener.startswith(other) for other in openers):
             triggers[opener] = OneOf(tuple(run.after(opener) for run in runs if opener in run.lead))
+    return FreeText(triggers)
+
+
+def optional_calls(tool_format: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> Node:
+    text = prose_with_calls(tool_format, tools, parallel=parallel)
     if not tool_format.leading_openers:
-        return FreeText(triggers)
+        return text
     first_characters = re.escape("".join(opener[0] for opener in tool_format.by_opener))
-    prose = (Regex(rf"[^ \t\r\n{first_characters}]"), FreeText(triggers))
+    prose = (Regex(rf"[^ \t\r\n{first_characters}]"), text)
     return calls_or(prose, tool_format, tools, parallel=parallel)
 
 
