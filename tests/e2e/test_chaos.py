@@ -25,5 +25,6 @@ def test_no_request_is_lost_while_workers_are_killed_and_frozen(tiny_model, tmp_
     assert outcome["resumed"], "no fault hit a request in the middle of its reply"
     assert outcome["hung_up"] > 0
     assert (outcome["poisons"], outcome["unready"]) == (2, 0)
+    assert (outcome["stuck"], outcome["stuck_kept"]) == (5, 0)
     assert outcome["identical"] + outcome["hung_up"] == REQUESTS
     assert outcome["after"]["tasks"] is not None

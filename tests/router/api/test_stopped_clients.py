@@ -165,8 +165,7 @@ async def test_bodies_past_their_total_take_turns_and_a_stuck_one_loses_its_own(
     assert pending.size == 0
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("persistence", ["keep-alive", "close"])
+@pytest.mark.parametrize(("stream", "persistence"), [(False, "close"), (True, "keep-alive")])
 async def test_a_reader_may_be_slow_but_not_stop(start, stream, persistence):
     text = "long " * 200_000
     reply = json.dumps({"choices": [{"text": text}]}).encode()

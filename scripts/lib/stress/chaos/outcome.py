@@ -31,6 +31,9 @@ class Outcome:
     poisons: int = 0
     unready: int = 0
     """How many of the poison requests left the router unready."""
+    stuck: int = 0
+    """Clients that stopped sending or reading, and stayed connected."""
+    stuck_kept: int = 0
     slow_recoveries: int = 0
     """Waves after which the router did not take every worker back in time."""
     before: Resources | None = None
@@ -46,6 +49,7 @@ class Outcome:
             or self.left_out
             or self.slow_recoveries
             or self.unready
+            or self.stuck_kept
             or leaked
         )
 
@@ -96,6 +100,8 @@ _LINES: dict[str, Callable[[Outcome], int | str | None]] = {
     "Left out: fails or varies even without faults": lambda outcome: len(outcome.left_out),
     "Outputs resumed on another worker": lambda outcome: outcome.resumed,
     "Outputs started again": lambda outcome: outcome.restarted,
+    "Clients that stopped sending or reading": lambda outcome: outcome.stuck,
+    "Of those, never cut off": lambda outcome: outcome.stuck_kept,
     "Times a worker was not taken back": lambda outcome: outcome.slow_recoveries,
     "Router's load, idle → after": partial(_before_and_after, "load"),
     "Router's tasks": partial(_before_and_after, "tasks"),

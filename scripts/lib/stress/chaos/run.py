@@ -15,6 +15,7 @@ from lib.stress.chaos.client import Transcript, ask, first_difference, hang_up
 from lib.stress.chaos.fleet import SILENCE_LIMIT_SECONDS, Fleet, start_fleet
 from lib.stress.chaos.outcome import BadReply, Outcome
 from lib.stress.chaos.plan import Case, Plan, Step, Strike
+from lib.stress.chaos.stuck import CLIENT_FLAGS, StuckClients
 from lib.stress.router_client import (
     idle_resources,
     list_workers,
@@ -37,6 +38,7 @@ _SHARED_FLAGS = (
 _TOKENWAY_FLAGS = (
     *("--first-token-timeout-secs", str(SILENCE_LIMIT_SECONDS)),
     *("--inter-token-timeout-secs", str(SILENCE_LIMIT_SECONDS)),
+    *CLIENT_FLAGS,
 )
 _TRIAL = Case(
     "/v1/completions", {"model": MODEL_NAME, "stream": False, "prompt": "a", "max_tokens": 1}
@@ -69,14 +71,18 @@ class _ChaosRun:
             await self._await_recovery(http)
             await share_out(range(len(self._plan.cases)), _CLIENTS, partial(self._learn, http))
         outcome.before = await idle_resources(router, self._fleet.servers)
+        stuck = StuckClients(router.url)
         async with open_session(router.url) as http:
             for wave in self._plan.waves:
                 hanging = self._plan.half_dead if wave is self._plan.waves[-1] else ()
                 await self._replace(hanging, hangs=True)
+                if outcome.router == "Tokenway":  # SMG has no flag that limits a reader.
+                    stuck.add_one_of_each()
                 faults = [self._strike_when_due() for step in wave if step.strike]
                 await together(share_out(wave, _CLIENTS, partial(self._take, http)), *faults)
                 await self._replace(hanging, hangs=False)
                 await self._await_recovery(http)
+        outcome.stuck, outcome.stuck_kept = len(stuck.sockets), await stuck.count_kept()
         outcome.after = await settled_resources(router, self._fleet.servers, outcome.before)
         outcome.resumed = await read_metric(router, "tokenway_retries_total", kind="resume")
         outcome.restarted = await read_metric(router, "tokenway_retries_total", kind="restart")
