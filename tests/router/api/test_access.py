@@ -1,5 +1,6 @@
 import logging
 import ssl
+from collections import defaultdict
 
 import pytest
 import trustme
@@ -25,7 +26,7 @@ async def test_no_route_but_the_probes_and_the_page_is_open_without_its_key(star
     cluster = await start(**KEYS)
     opened_by = {}
     for route in cluster.router.listener.runner.app.router.routes():
-        path = route.resource.canonical.replace("{id}", "x").replace("{name}", "x")
+        path = route.resource.canonical.format_map(defaultdict(lambda: "x"))
         keys = set()
         for key in (None, "client-secret-", *KEYS.values()):
             answer = await cluster.call(route.method, path, **(bearer(key) if key else {}))

@@ -204,6 +204,9 @@ async def test_a_router_out_of_descriptors_recovers_and_ejects_nobody(tiny_model
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     flags = ["--port", port, "--prometheus-port", 0, "--policy", "round_robin", "--disable-retries"]
+    # One failed request or probe would put a worker out for the rest of the test.
+    flags += ["--health-check-interval-secs", 0.05, "--health-failure-threshold", 1]
+    flags += ["--health-success-threshold", 10_000]
     flags += ["--cb-failure-threshold", 1, "--cb-timeout-duration-secs", 600, "--worker-urls"]
     async with AsyncExitStack() as stack:
         for protocol in "grpc", "http":
