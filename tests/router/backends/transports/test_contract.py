@@ -180,7 +180,9 @@ async def test_a_listener_that_raises_ends_only_its_own_call(server, transport, 
 
     neighbours = await hold(transport)
     broken = await start(transport, "Hold", recorder=Broken()).closed()
-    assert broken.closes == [(StatusCode.INTERNAL, "handling a message raised ValueError")]
+    assert broken.closes == [
+        (StatusCode.INTERNAL, "in the router, handling a message raised ValueError")
+    ]
     assert {ValueError, KeyError} <= {r.exc_info[0] for r in caplog.records if r.exc_info}
     await until(lambda: server.holding == 1)
     await assert_finish(server, neighbours)
