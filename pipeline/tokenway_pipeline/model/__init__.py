@@ -19,3 +19,4 @@ class Model:
     context_length: int  # prompt and output together
     max_prompt_length: int
     sampling_defaults: Mapping[str, float]
+    layer_count: int | None = None  # if its config.json has it

@@ -46,7 +46,8 @@ class Handlers:
         }
         self.controls = ControlRoutes(registry, pipeline, sync.peers)
         sessions = Sessions(store, config.session_limits(), metrics.session_roots.counts)
-        self.sessions = SessionRoutes(sessions, registry, self.controls)
+        defaults = config.default_session_fields()
+        self.sessions = SessionRoutes(sessions, registry, self.controls, defaults)
         self.status = StatusRoutes(registry, exchanges, sync.peers)
         self.workers = WorkerRoutes(
             registry, sync, pipeline.traffic, config.worker_startup_timeout_secs

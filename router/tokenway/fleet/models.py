@@ -39,6 +39,7 @@ def settle_model(name: str, workers: Sequence[tuple[Description, ModelFiles]]) -
         context_length=context,
         max_prompt_length=min(longest, context - 1 if first.is_generation else context),
         sampling_defaults=settle_sampling_defaults(first, files)[RequestKind.CHAT],
+        layer_count=files.config.get("num_hidden_layers"),
     )
 
 

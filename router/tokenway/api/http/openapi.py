@@ -22,6 +22,7 @@ from tokenway.api.http.workers import WorkerSpec
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.preparation.schemas import Body
+from tokenway_pipeline.sessions.miles import SamplesBody
 from tokenway_pipeline.sessions.options import SessionOptions
 
 JSON, EVENTS = "application/json", "text/event-stream"
@@ -94,6 +95,11 @@ OPERATIONS: dict[str, Operation] = {
     "GET /sessions": Operation("The open sessions"),
     f"GET {SESSION}": Operation("A session's settings, and its turns as a tree"),
     f"DELETE {SESSION}": Operation("End a session, and abort its open turns"),
+    f"POST {SESSION}/samples": Operation(
+        "A session's trajectories as Miles's training samples",
+        (SamplesBody,),
+        media=("application/octet-stream",),
+    ),
     f"GET {SESSION}/trajectories": Operation(
         "A session's tokens, loss masks and logprobs",
         media=(JSON, "application/octet-stream"),

@@ -102,6 +102,7 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         ("GET", SESSION, sessions.get),
         ("DELETE", SESSION, sessions.delete),
         ("GET", SESSION + "/trajectories", sessions.trajectories),
+        ("POST", SESSION + "/samples", sessions.samples),
     ]
     groups = [
         Group("probes", probes, None),

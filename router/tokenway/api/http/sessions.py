@@ -17,9 +17,10 @@ from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.bodies import as_utf8, parse_object, validate
-from tokenway_pipeline.preparation.pools import warn_of_stand_in
+from tokenway_pipeline.preparation.pools import find_pool, warn_of_stand_in
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.sessions import Sessions
+from tokenway_pipeline.sessions.miles import SamplesBody, as_samples
 from tokenway_pipeline.sessions.options import SessionOptions
 from tokenway_pipeline.sessions.trajectories import (
     as_json,
@@ -48,14 +49,23 @@ class TrajectoriesQuery(Body):
 
 
 class SessionRoutes:
-    def __init__(self, sessions: Sessions, fleet: LiveFleet, controls: ControlRoutes) -> None:
+    def __init__(
+        self,
+        sessions: Sessions,
+        fleet: LiveFleet,
+        controls: ControlRoutes,
+        defaults: dict[str, Any],
+    ) -> None:
         self.sessions = sessions
         self._fleet = fleet
         self._controls = controls
+        self._defaults = defaults
 
     async def create(self, request: web.Request) -> web.Response:
         content, audit, catalog = as_utf8(await read_bytes(request)), Audit(), self._fleet.catalog
-        options = validate(SessionOptions, parse_object(content) if content.strip() else {})
+        fields = parse_object(content) if content.strip() else {}
+        unset = {name: value for name, value in self._defaults.items() if fields.get(name) is None}
+        options = validate(SessionOptions, fields | unset)
         audit.review_extras(options)
         pools, failures = options.pools(catalog), []
         for pool in pools:
@@ -90,6 +100,17 @@ class SessionRoutes:
         rows = await self.sessions.read_rows(session)
         body = await asyncio.to_thread(lambda: write(session, read_trajectories(session, rows)))
         return web.Response(body=body, content_type=media_type, headers=warnings)
+
+    async def samples(self, request: web.Request) -> web.Response:
+        asked, warnings = await read_body(request, SamplesBody)
+        session = await self.sessions.snapshot(_id_in(request))
+        rows = await self.sessions.read_rows(session)
+        models = {
+            name: await self._fleet.load_model(find_pool(self._fleet.catalog, name))
+            for name in {turn.setup.model for turn in session.turns}
+        }
+        body = await asyncio.to_thread(as_samples, session, rows, models, asked)
+        return web.Response(body=body, content_type="application/octet-stream", headers=warnings)
 
     async def delete(self, request: web.Request) -> web.Response:
         # Shielded, or a client that hangs up could leave a turn running for nobody.
