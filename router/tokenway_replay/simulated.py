@@ -14,7 +14,8 @@ from tokenway.peers.publisher import with_publisher
 from tokenway.peers.subscriber import PlacementSubscriber
 from tokenway.server.policies import make_selector
 from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
-from tokenway_pipeline.fleet import Pool, Role, Worker
+from tokenway_pipeline.fleet import Pool, Profile, Role, Worker
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.ports.engine_http import RelayBackend
 from tokenway_pipeline.preparation.bodies import Payload
@@ -101,6 +102,7 @@ def idle_pool(workers: int, cache_tokens: int) -> Pool:
     members = []
     for number in range(workers):
         worker = Worker(f"worker-{number}", "", Role.REGULAR, unconnected, True, Health(None))
+        worker.profile = Profile(frozenset({Feature.SGLANG_HTTP}))
         worker.health.set_probe_verdict(True)
         worker.cache.capacity = cache_tokens
         members.append(worker)
