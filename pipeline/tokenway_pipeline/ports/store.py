@@ -3,9 +3,9 @@
 A log is a list of records under a key. It can begin as a fork of another, and then shares that
 one's first records without a copy, so a conversation and all its branches are stored once.
 
-A log ends when it is deleted, when it expires, or when the store is full and no other log is
-nearer to its expiry. Its key is then unknown. Its records are erased, except those that a fork
-still shares, which go with the last such fork.
+A log ends when it is deleted or expires. A full store also ends logs that are not pinned, the
+nearest to its expiry first. Its key is then unknown. Its records are erased, except those that a
+fork still shares, which go with the last such fork.
 
 The store does not look inside a record. Whoever writes one puts a format version in it.
 """
@@ -29,21 +29,28 @@ class StoreError(TokenwayError):
         super().__init__(503, f"the store failed: {cause}", code="store_failed")
 
 
-class TooLargeError(StoreError):
+class StoreFullError(StoreError):
     def __init__(self) -> None:
-        super().__init__("this alone is more than --store-max-mb")
+        super().__init__("this does not fit in --store-max-mb beside the sessions that are open")
 
 
 class Store(Protocol):
     """Each call is atomic for all processes and replicas, and may raise `StoreError`."""
 
     async def append(
-        self, key: str, records: Sequence[bytes], seconds: float, fork: Fork | None = None
+        self,
+        key: str,
+        records: Sequence[bytes],
+        seconds: float,
+        fork: Fork | None = None,
+        *,
+        pinned: bool = False,
     ) -> int:
         """Add records, and keep the log for `seconds` from now. Gives its new length.
 
         An unknown key begins a log, as `fork` if that is given. Where the log to be forked has
-        ended, or is too short, nothing is written and the result is 0.
+        ended, or is too short, nothing is written and the result is 0. Where no room can be made,
+        nothing is written either, and it raises `StoreFullError`.
         """
 
     async def read(self, key: str, start: int = 0) -> list[bytes] | None:

@@ -97,8 +97,10 @@ class Sessions:
         try:
             await self._check_count(0)  # Another process may have taken the last place.
             if header.tensors:
-                await store.append(rows_key(header.nonce), [pack(TurnRows("", {}))], _left(header))
-            if await store.append(key, [pack(header)], _left(header)) > 1:
+                await store.append(
+                    rows_key(header.nonce), [pack(TurnRows("", {}))], _left(header), pinned=True
+                )
+            if await store.append(key, [pack(header)], _left(header), pinned=True) > 1:
                 raise _taken(header.id)
         except TokenwayError:
             await self._close(listing)
@@ -159,7 +161,7 @@ class Sessions:
         await asyncio.shield(self._delete(session_id))
 
     async def _delete(self, session_id: str) -> None:
-        # By the index, which still counts a session that a full store has dropped.
+        # By the index, which can count a session whose creation failed halfway.
         listings = [one for one in await self._index.open_sessions() if one.id == session_id]
         was_there = await self._store.delete(session_key(session_id))
         self._forget(session_id)
@@ -174,7 +176,7 @@ class Sessions:
 
     async def _extend(self, header: Header, key: str, record: bytes) -> None:
         # As a fork of itself, a log that has ended is not begun again.
-        if not await self._store.append(key, [record], _left(header), Fork(key, 1)):
+        if not await self._store.append(key, [record], _left(header), Fork(key, 1), pinned=True):
             raise _unknown(header.id)
 
     async def _check_count(self, more: int) -> None:
@@ -212,8 +214,8 @@ def _left(header: Header) -> float:
 
 def _unknown(session_id: str) -> TokenwayError:
     message = (
-        f"there is no session {session_id[:128]!r}; one ends when it is deleted, after "
-        "--session-max-age-secs, or when the store is full (--store-max-mb)"
+        f"there is no session {session_id[:128]!r}; one ends when it is deleted, or after "
+        "--session-max-age-secs"
     )
     return TokenwayError(404, message, code="session_not_found")
 

@@ -29,7 +29,7 @@ class Index:
     async def note(self, listing: Listing) -> None:
         day = int(listing.expires // DAY_SECONDS)
         seconds = (day + 1) * DAY_SECONDS + 60 - time.time()
-        await self._store.append(index_key(day), [pack(listing)], seconds)
+        await self._store.append(index_key(day), [pack(listing)], seconds, pinned=True)
 
     async def open_sessions(self) -> list[Listing]:
         async with self._reading:

@@ -5,6 +5,7 @@
 --   l:ID             {key, parent, shared, length, forks}; `forks` counts them by what they share
 --   r:ID:POSITION    a record
 -- KEYS[2] orders the ids of the logs that have not ended by their expiry, in milliseconds.
+-- That of a pinned log is negated, so the logs that may be ended lie from -now upwards.
 
 local data, expiries = KEYS[1], KEYS[2]
 local overhead = tonumber(ARGV[2])
@@ -30,7 +31,7 @@ end
 
 local function find(key)
     local id = redis.call("HGET", data, "k:" .. key)
-    if id and tonumber(redis.call("ZSCORE", expiries, id)) > now then
+    if id and math.abs(redis.call("ZSCORE", expiries, id)) > now then
         return id, load(id)
     end
 end
@@ -87,34 +88,55 @@ local function begin(key, fork_key, shared)
     return id, log
 end
 
+-- Ends other logs until these bytes fit. Gives whether they do.
+local function make_room(own, bytes, max_bytes)
+    while tonumber(redis.call("HGET", data, "size") or 0) + bytes > max_bytes do
+        local first = redis.call("ZRANGEBYSCORE", expiries, -now, "+inf", "LIMIT", 0, 2)
+        local other = first[first[1] == own and 2 or 1]
+        if not other then
+            return false
+        end
+        finish(other)
+    end
+    return true
+end
+
+local function expiry_at(rank)
+    return math.abs(redis.call("ZRANGE", expiries, rank, rank, "WITHSCORES")[2])
+end
+
 local calls = {}
 
--- Gives the new length, 0 where the fork is gone, or -1 where the log does not fit.
-function calls.append(key, milliseconds, max_bytes, fork_key, shared)
+-- Gives the new length, 0 where the fork is gone, or -1 where the records do not fit.
+function calls.append(key, milliseconds, max_bytes, pinned, fork_key, shared)
     local id, log = find(key)
-    if not id then
+    local is_new, bytes = not id, 0
+    if is_new then
         id, log = begin(key, fork_key, tonumber(shared))
+        if not id then
+            return 0
+        end
+        save(id, log)
     end
-    if not id then
-        return 0
+    for index = 9, #ARGV do
+        bytes = bytes + #ARGV[index] + overhead
     end
-    for index = 8, #ARGV do
+    if not make_room(id, bytes, tonumber(max_bytes)) then
+        if is_new then
+            finish(id)
+        end
+        return -1
+    end
+    log = load(id) -- One of its forks may have ended meanwhile.
+    for index = 9, #ARGV do
         redis.call("HSET", data, record(id, log.length), ARGV[index])
-        redis.call("HINCRBY", data, "size", #ARGV[index] + overhead)
         log.length = log.length + 1
     end
+    redis.call("HINCRBY", data, "size", bytes)
     save(id, log)
-    redis.call("ZADD", expiries, now + milliseconds, id)
-    while tonumber(redis.call("HGET", data, "size") or 0) > tonumber(max_bytes) do
-        local first = redis.call("ZRANGE", expiries, 0, 1)
-        local other = first[first[1] == id and 2 or 1]
-        finish(other or id)
-        if not other then
-            return -1
-        end
-    end
+    redis.call("ZADD", expiries, (pinned == "1" and -1 or 1) * (now + milliseconds), id)
     -- So that all is erased in the end, even with no router left to do it.
-    local last = redis.call("ZRANGE", expiries, -1, -1, "WITHSCORES")[2]
+    local last = math.max(expiry_at(0), expiry_at(-1))
     redis.call("PEXPIREAT", data, last)
     redis.call("PEXPIREAT", expiries, last)
     return log.length
@@ -151,7 +173,7 @@ end
 
 -- Gives the number of logs that it ended.
 function calls.sweep(batch)
-    local expired = redis.call("ZRANGEBYSCORE", expiries, "-inf", now, "LIMIT", 0, batch)
+    local expired = redis.call("ZRANGEBYSCORE", expiries, -now, now, "LIMIT", 0, batch)
     for _, id in ipairs(expired) do
         finish(id)
     end
@@ -162,4 +184,4 @@ end
 if redis.call("EXISTS", data, expiries) == 1 then
     redis.call("UNLINK", data, expiries)
 end
-return calls[ARGV[1]](unpack(ARGV, 3, 7))
+return calls[ARGV[1]](unpack(ARGV, 3, 8))

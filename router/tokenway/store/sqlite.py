@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tokenway_pipeline.ports.store import RECORD_OVERHEAD, Fork, StoreError, TooLargeError
+from tokenway_pipeline.ports.store import RECORD_OVERHEAD, Fork, StoreError, StoreFullError
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _SWEEP_BATCH = 200
 # A log that has ended, but whose records a fork shares, has no key and no expiry.
 _SCHEMA = f"""
 CREATE TABLE logs (
-    id INTEGER PRIMARY KEY, key TEXT UNIQUE, expires REAL,
+    id INTEGER PRIMARY KEY, key TEXT UNIQUE, expires REAL, pinned INTEGER,
     parent INTEGER, shared INTEGER NOT NULL, length INTEGER NOT NULL
 );
 CREATE INDEX logs_by_expiry ON logs (expires) WHERE expires IS NOT NULL;
@@ -61,9 +61,15 @@ class SqliteStore:
         await self._run(lambda _: None)
 
     async def append(
-        self, key: str, records: Sequence[bytes], seconds: float, fork: Fork | None = None
+        self,
+        key: str,
+        records: Sequence[bytes],
+        seconds: float,
+        fork: Fork | None = None,
+        *,
+        pinned: bool = False,
     ) -> int:
-        return await self._run(_Database.append, key, records, seconds, fork)
+        return await self._run(_Database.append, key, records, seconds, fork, pinned)
 
     async def read(self, key: str, start: int = 0) -> list[bytes] | None:
         return await self._run(_Database.read, key, start)
@@ -103,10 +109,12 @@ class _Database:
         self._execute = connection.execute
         self._max_bytes = max_bytes
 
-    def append(self, key: str, records: Sequence[bytes], seconds: float, fork: Fork | None) -> int:
+    def append(
+        self, key: str, records: Sequence[bytes], seconds: float, fork: Fork | None, pinned: bool
+    ) -> int:
         added = sum(len(record) + RECORD_OVERHEAD for record in records)
         if added > self._max_bytes:
-            raise TooLargeError
+            raise StoreFullError
         expires = time.time() + seconds
         with _transaction(self.connection, "IMMEDIATE"):
             found = self._find(key) or self._begin(key, fork)
@@ -117,12 +125,11 @@ class _Database:
             self.connection.executemany("INSERT INTO records VALUES (?, ?, ?)", rows)
             length += len(records)
             self._execute(
-                "UPDATE logs SET length = ?, expires = ? WHERE id = ?", (length, expires, log)
+                "UPDATE logs SET length = ?, expires = ?, pinned = ? WHERE id = ?",
+                (length, expires, pinned, log),
             )
             self._execute("UPDATE size SET bytes = bytes + ?", (added,))
-            fits = self._make_room(log)
-        if not fits:
-            raise TooLargeError
+            self._make_room(log)
         return length
 
     def read(self, key: str, start: int) -> list[bytes] | None:
@@ -176,17 +183,17 @@ class _Database:
         assert inserted.lastrowid is not None
         return inserted.lastrowid, shared
 
-    def _make_room(self, own: int) -> bool:
-        """False if the log that grew had to go too."""
+    def _make_room(self, own: int) -> None:
+        """An error undoes the whole transaction."""
         while self._execute("SELECT bytes FROM size").fetchone()[0] > self._max_bytes:
             other = self._execute(
-                "SELECT id FROM logs WHERE expires > 0 AND id != ? ORDER BY expires LIMIT 1",
-                (own,),
+                "SELECT id FROM logs WHERE expires > 0 AND id != ? "
+                "AND (pinned IS NOT 1 OR expires <= ?) ORDER BY expires LIMIT 1",
+                (own, time.time()),
             ).fetchone()
-            self._end(other[0] if other else own)
             if other is None:
-                return False
-        return True
+                raise StoreFullError
+            self._end(other[0])
 
     def _end(self, log: int) -> None:
         """Erase what no fork shares, here and in each log that was kept only for this one."""

@@ -10,7 +10,7 @@ from typing import Any
 from valkey import exceptions
 
 from tokenway.peers.valkey_link import client_for
-from tokenway_pipeline.ports.store import RECORD_OVERHEAD, Fork, StoreError, TooLargeError
+from tokenway_pipeline.ports.store import RECORD_OVERHEAD, Fork, StoreError, StoreFullError
 
 _FORMAT_VERSION = 1
 _TIMEOUT_SECONDS = 2.0
@@ -30,14 +30,20 @@ class ValkeyStore:
         self._is_used = False
 
     async def append(
-        self, key: str, records: Sequence[bytes], seconds: float, fork: Fork | None = None
+        self,
+        key: str,
+        records: Sequence[bytes],
+        seconds: float,
+        fork: Fork | None = None,
+        *,
+        pinned: bool = False,
     ) -> int:
         if sum(len(record) + RECORD_OVERHEAD for record in records) > self._max_bytes:
-            raise TooLargeError
-        limits = math.ceil(seconds * 1000), self._max_bytes
+            raise StoreFullError
+        limits = math.ceil(seconds * 1000), self._max_bytes, int(pinned)
         length: int = await self._call("append", key, *limits, *(fork or ("", "")), *records)
         if length < 0:
-            raise TooLargeError
+            raise StoreFullError
         return length
 
     async def read(self, key: str, start: int = 0) -> list[bytes] | None:

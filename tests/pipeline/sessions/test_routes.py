@@ -134,18 +134,6 @@ async def test_a_session_ends_with_age(start, model):
     await Agent.open(cluster)
 
 
-async def test_a_full_store_leaves_a_session_whole_or_gone(start, model):
-    cluster = await start(model=model, store_max_mb=0.03)
-    agents = []
-    for _ in range(8):
-        agents.append(agent := await Agent.open(cluster, return_routed_experts=True))
-        await agent.ask([QUESTION, await agent.ask([QUESTION]), user("two")])
-    answers = [await cluster.get(f"{agent.path}/trajectories") for agent in agents]
-    assert answers[0].status == 404 and "--store-max-mb" in answers[0].text
-    [kept] = {len(a.json["trajectories"][0]["turns"]) for a in answers if a.status != 404}
-    assert kept == 2
-
-
 @pytest.mark.parametrize("kind", ["folder", "valkey"])
 async def test_a_session_outlasts_its_router(start, model, tmp_path, request, kind):
     flags = {"state_dir": str(tmp_path)}
@@ -260,3 +248,18 @@ async def test_the_first_stored_format_is_read_and_continued(start, model, tmp_p
     await agent.ask([QUESTION, {"role": "assistant", "content": "Hello"}, user("two")], tools=[])
     [longer] = await agent.trajectories()
     assert longer["tokens"][:4] == one["tokens"]
+
+
+async def test_a_full_store_refuses_a_turn_and_drops_no_session(start, model):
+    cluster = await start(model=model, store_max_mb=0.03)
+    first, second = [await Agent.open(cluster, return_routed_experts=True) for _ in range(2)]
+    await first.ask([QUESTION, await first.ask([QUESTION]), user("two")])
+    for turn in range(100):
+        if (answer := await second.post([user(str(turn))])).status != 200:
+            break
+    assert (answer.status, answer.error["code"]) == (503, "store_failed")
+    assert "--store-max-mb" in answer.error["message"]
+    kept = [
+        (await cluster.get(f"{a.path}/trajectories")).json["trajectories"] for a in (first, second)
+    ]
+    assert (len(kept[0][0]["turns"]), len(kept[1])) == (2, turn)

@@ -125,8 +125,25 @@ async def test_a_full_store_drops_what_would_expire_first(place):
     assert await store.append("growing", [TENTH] * 10, 1000) == 10
     with pytest.raises(StoreError, match="--store-max-mb"):
         await store.append("growing", [TENTH], DAY)
-    assert await store.read("growing") is None
+    assert await store.read("growing") == [TENTH] * 10
     assert await store.append("next", [TENTH] * 10, DAY) == 10
+
+
+async def test_a_full_store_drops_no_pinned_log_until_it_expires(place):
+    store = await place.open(store_max_mb=0.01)
+    await store.append("pinned", [TENTH] * 6, 1000, pinned=True)
+    for number in range(12):
+        await store.append(str(number), [TENTH], DAY)
+    assert [n for n in range(12) if await store.read(str(n))] == [8, 9, 10, 11]
+    assert await store.append("brief", [TENTH] * 4, 1000, pinned=True) == 4
+    for key, fork in ("pinned", None), ("new", None), ("fork", Fork("pinned", 2)):
+        with pytest.raises(StoreError, match="--store-max-mb"):
+            await store.append(key, [TENTH], DAY, fork, pinned=key == "pinned")
+    assert [await store.read(key) for key in ("pinned", "new", "fork")] == [[TENTH] * 6, None, None]
+
+    await store.append("brief", [], MOMENT, pinned=True)
+    await until_unknown(store, "brief")
+    assert await store.append("pinned", [TENTH] * 4, DAY, pinned=True) == 10
 
 
 async def test_any_calls_act_as_on_copied_lists(place):
@@ -163,10 +180,11 @@ async def test_the_file_is_private_and_its_first_format_opens(tmp_path):
 
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as file:
         file.executescript("""
-            CREATE TABLE logs (id INTEGER PRIMARY KEY, key, expires, parent, shared, length);
+            CREATE TABLE logs (
+                id INTEGER PRIMARY KEY, key, expires, pinned, parent, shared, length);
             CREATE TABLE records (log, position, data);
             CREATE TABLE size (bytes);
-            INSERT INTO logs VALUES (1, NULL, NULL, NULL, 0, 2), (2, 'k', 9e9, 1, 1, 2);
+            INSERT INTO logs VALUES (1, NULL, NULL, 0, NULL, 0, 2), (2, 'k', 9e9, 1, 1, 1, 2);
             INSERT INTO records VALUES (1, 0, x'61'), (2, 1, x'62');
             INSERT INTO size VALUES (514);
             PRAGMA user_version = 1""")
