@@ -62,6 +62,7 @@ class Endpoint:
     connect_timeout: float = 10.0
     tls: ClientTls | None = None
     metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    admin_key: str | None = field(default=None, repr=False)  # for the engine's HTTP controls
 
     def __post_init__(self) -> None:
         # Checked here because grpcio's own complaint would quote the value, which can be a key.

@@ -77,6 +77,7 @@ def _open_channel(
         connect_timeout=config.connect_timeout_secs,
         tls=config.worker_tls() if address.uses_tls else None,
         metadata=(("authorization", f"Bearer {key}"),) if key else (),
+        admin_key=config.worker_admin_api_key,
     )
     if address.is_http:
         # A client's key that is meant for the router must not reach whoever was registered.

@@ -42,6 +42,9 @@ class AccessFlags:
         None, ACCESS, "key for the admin routes; else --api-key", secret=True
     )
     worker_api_key: str | None = option(None, ACCESS, "key to send to workers", secret=True)
+    worker_admin_api_key: str | None = option(
+        None, ACCESS, "key for the HTTP workers' aborts, flushes and weight updates", secret=True
+    )
     server_cert_path: str | None = option(
         None, ACCESS, "certificate with which to serve HTTPS", flag="tls_cert_path", metavar="FILE"
     )
@@ -57,7 +60,7 @@ class AccessFlags:
     client_key_path: str | None = option(None, ACCESS, "its key", metavar="FILE")
 
     def check(self) -> None:
-        for name in ("api_key", "admin_api_key", "worker_api_key"):
+        for name in ("api_key", "admin_api_key", "worker_api_key", "worker_admin_api_key"):
             key = getattr(self, name)
             if key is not None and not (
                 key.isascii() and key.isprintable() and key.strip() == key != ""

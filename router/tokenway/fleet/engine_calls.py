@@ -31,5 +31,5 @@ async def call_engine(member: Member, path: str, body: Mapping[str, Any], second
     if status < 300 and not (isinstance(answer, dict) and answer.get("success") is False):
         return answer
     match answer:
-        case {"error": {"message": words}} | {"message": words} | words:
+        case {"error": {"message": words}} | {"error": words} | {"message": words} | words:
             raise WorkerError(502, f"{path} gave status {status}: {words!s:.{_QUOTED_CHARS}}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import shutil
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -20,6 +21,7 @@ Way = Literal["http", "tokens", "tokens-incremental", "grpc", "grpc-v1", "extend
 _HTTP_WAYS = ("http", "tokens", "tokens-incremental")
 
 ROOT = Path(__file__).resolve().parents[3]
+ADMIN_KEY = secrets.token_hex()  # for the engines that are started with one
 _START_SECONDS = 900
 _HIGHEST_ENGINE_PORT = 55535  # In gRPC mode the engine wants this plus 10,000 to be a port too.
 # An engine would otherwise claim most of the memory.
@@ -100,6 +102,7 @@ async def routing(
         port, door = free_port(), free_port()
         serve = [sys.executable, "-m", "tokenway", "serve", "--worker-startup-check-interval=1"]
         serve += [f"--port={port}", f"--grpc-port={door}", f"--prometheus-port={free_port()}"]
+        serve.append(f"--worker-admin-api-key={ADMIN_KEY}")
         serve += [*workers, *(["--tokenize-in-router"] if way.startswith("tokens") else ())]
         router, url = stack.enter_context(Process("the router", serve)), f"http://{LOOPBACK}:{port}"
 

@@ -24,7 +24,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from lib.harness.processes import BenchmarkError
-from lib.sglang_check.servers import Setup, Urls, Way, routing, serving
+from lib.sglang_check.servers import ADMIN_KEY, Setup, Urls, Way, routing, serving
 from lib.sglang_check.tiny_experts import ROW_BYTES, write_tiny_experts
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceStub
@@ -38,6 +38,8 @@ _SWAPS = [f"weights/{place}/{mode}" for place, modes in _PAUSES.items() for mode
 _CASES = [*_SWAPS, "weights/lost_abort", "weights/retracted_abort"]
 _TOKENS, _TOKENS_BEFORE_THE_PAUSE, _ROWS_START = 100, 20, 2
 _TOLERANCE = 0.001
+_FLAGS = (f"--admin-api-key={ADMIN_KEY}",)  # SGLang 1.0 loads no weights without one.
+_ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 _AFTER_THE_LAST_ATTENTION = ("lm_head", "model.layers.2.block_sparse_moe")
 
 
@@ -53,7 +55,7 @@ async def check_updates(
         weights, failures = _write_weights(Path(scratch)), 0
         setup = replace(setup, model=weights["a"], has_experts=True)
         # One engine serves every way, since the worker runs SGLang's own HTTP server too.
-        async with serving(session, setup, "extended", ()) as extended:
+        async with serving(session, setup, "extended", _FLAGS) as extended:
             workers, engines = ["--worker-urls", extended.engine], [extended.engine]
             for way in ways:
                 over_http = routing(session, way, workers, engines)
@@ -212,7 +214,7 @@ class _Trainer:
         await asking
         await self._call(engine, "/continue_generation")
         await asyncio.sleep(2)
-        async with self._session.post(engine + "/flush_cache") as flush:
+        async with self._session.post(engine + "/flush_cache", headers=_ADMIN) as flush:
             if not flush.ok:
                 faults.append("the engine runs it all the same")
         return "confirmed" if reply.ok else "named, and stopped once the engine went on", faults
@@ -293,7 +295,7 @@ class _Trainer:
         await self._call(url, path, model_path=folder, weight_version=version, **fields)
 
     async def _call(self, url: str, path: str, **body: Any) -> Any:
-        async with self._session.post(url + path, json=body) as response:
+        async with self._session.post(url + path, json=body, headers=_ADMIN) as response:
             if not response.ok:
                 raise BenchmarkError(f"{path} gave {response.status}: {await response.text()}")
             return await response.json()

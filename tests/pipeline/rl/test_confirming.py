@@ -225,3 +225,18 @@ async def test_a_retraction_reaches_the_samples_that_the_engine_names_itself(sta
     assert (await cluster.whole("/pause_generation", {"mode": "retract"}))["aborted"] == 1
     assert cluster.worker.running == []
     assert [choice["finish_reason"] for choice in (await running)["choices"]] == ["abort"] * 2
+
+
+async def test_an_engines_controls_get_its_admin_key(start):
+    sim = {"protocol": "http", "api_key": "plain"}
+    cluster = await start(sim=sim, worker_api_key="plain", worker_admin_api_key="admin")
+    await cluster.whole("/generate", SHORT)
+    # The simulator has only one key, so it refuses the other.
+    answer = await cluster.post("/update_weights_from_disk", {"model_path": "/weights"})
+    assert answer.json["failed"][0]["error"].endswith("gave status 401: Unauthorized")
+
+    cluster = await start(sim={"protocol": "http"}, worker_admin_api_key="admin")
+    await cluster.whole("/generate", SHORT)
+    await cluster.whole("/update_weights_from_disk", {"model_path": "/weights"})
+    sent = [headers.get("Authorization") for headers in cluster.worker.headers]
+    assert sent == [None, "Bearer admin"]

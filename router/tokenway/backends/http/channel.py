@@ -72,11 +72,13 @@ class HttpChannel:
     async def exchange(
         self, method: str, path: str, timeout: float, *, json: object = None
     ) -> tuple[int, bytes]:
-        """Gives the status and the body."""
+        """Gives the status and the body. A POST is one of the engine's controls."""
+        key = self.endpoint.admin_key if method == "POST" else None
+        headers = {"authorization": f"Bearer {key}"} if key else None
         limit = aiohttp.ClientTimeout(total=timeout, sock_connect=self.endpoint.connect_timeout)
         try:
             async with self._session.request(
-                method, path, json=json, timeout=limit, allow_redirects=False
+                method, path, json=json, headers=headers, timeout=limit, allow_redirects=False
             ) as response:
                 body = await response.read()
         except (aiohttp.ClientError, OSError) as error:
