@@ -292,7 +292,15 @@ class _Trainer:
     async def _load(self, url: str, version: str, **fields: Any) -> None:
         folder = str(self._weights[version])
         path = "/update_weights_from_disk"
-        await self._call(url, path, model_path=folder, weight_version=version, **fields)
+        for tries_left in 2, 1, 0:
+            try:
+                await self._call(url, path, model_path=folder, weight_version=version, **fields)
+                return
+            except BenchmarkError as error:
+                # A health probe runs a token, and the engine does not flush its cache meanwhile.
+                if not tries_left or "not flushed" not in str(error):
+                    raise
+                await asyncio.sleep(0.5)
 
     async def _call(self, url: str, path: str, **body: Any) -> Any:
         async with self._session.post(url + path, json=body, headers=_ADMIN) as response:
