@@ -43,11 +43,10 @@ def as_samples(
         if not turns:
             continue
         model, start = models[turns[0].setup.model], turns[0].start
-        mask = one.loss_mask[start:end]
         columns = {
             "tokens": one.tokens[:end].astype(np.int64),
-            "loss_mask": mask,
-            "rollout_log_probs": np.where(mask, one.logprobs[start:end], 0.0),
+            "loss_mask": one.loss_mask[start:end],
+            "rollout_log_probs": _logprobs(one)[start:end],
         }
         for name, values in one.tensors.items():
             columns[f"rollout_{name}"] = _by_layer(name, values[: end - 1], model)
@@ -106,6 +105,14 @@ def _cut(one: Trajectory, most: int | None) -> tuple[Sequence[Turn], int, str]:
             return one.turns[: count + 1], end, status
         length = end
     return one.turns, length, "completed"
+
+
+def _logprobs(one: Trajectory) -> Array:
+    """Every sampled token has its own, even one that another sample trains on. The rest have 0."""
+    logprobs = np.zeros(len(one.tokens))
+    for turn, end in zip(one.turns, one.ends, strict=True):
+        logprobs[turn.start : end] = np.frombuffer(turn.logprobs, "<f8", end - turn.start)
+    return logprobs
 
 
 def _by_layer(name: str, rows: Array, model: Model) -> Array:

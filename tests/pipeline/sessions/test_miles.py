@@ -83,6 +83,17 @@ async def test_a_retry_is_left_out_and_a_reply_that_is_cut_off_ends_the_sample(r
     assert trained(agent, retried) == ANSWERING * 2
 
 
+async def test_branches_train_once_on_what_they_share(router):
+    agent = await Agent.open(router)
+    shared = [QUESTION, await agent.ask([QUESTION])]
+    for question in user("two"), user("three"):
+        await agent.ask([*shared, question, await agent.ask([*shared, question]), user("four")])
+
+    later, earlier = (await collect(agent))["samples"]
+    assert (trained(agent, earlier), trained(agent, later)) == (ANSWERING * 3, ANSWERING * 2)
+    assert later["rollout_log_probs"][0] == earlier["rollout_log_probs"][0] < 0
+
+
 async def test_flat_rows_that_cannot_be_divided_are_refused(start, model):
     agent = await Agent.open(
         await start(model=model, sim={"protocol": "http"}), return_routed_experts=True
