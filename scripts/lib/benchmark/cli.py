@@ -13,7 +13,8 @@ from pathlib import Path
 from lib.benchmark.launching import rehearse_launches
 from lib.benchmark.measure import Setup, measure
 from lib.benchmark.report import markdown
-from lib.benchmark.results import Results
+from lib.benchmark.results import MILES, Results
+from lib.benchmark.sessions import MILES_SESSIONS, OPEN, TURNS, measure_open, measure_turns
 from lib.benchmark.sweeps import (
     GROWTHS,
     TAIL,
@@ -27,6 +28,7 @@ from lib.benchmark.traffic import Prompts
 from lib.benchmark.workloads import API_WORKLOADS, CPU_WORKLOADS, LARGE_REPLY
 from lib.harness.processes import positive, run_or_exit, write_json
 from lib.harness.servers import SMG, SMG_VERSION, TOKENWAY, find_smg, find_tokenway
+from lib.miles_check.setup import Miles
 from tokenway.backends.grpc.channel import TRANSPORTS
 from tokenway.config.options import bounded
 from tokenway.fleet.hub import DEFAULT_MODEL, locate
@@ -38,13 +40,14 @@ _GROUPS = {
     "apis": [workload.name for workload in API_WORKLOADS.values()],
     "latency": [LARGE_REPLY.name, TAIL, TAIL_MIXED],
     "growth": [growth.name for growth in GROWTHS],
+    "sessions": [TURNS, OPEN],
 }
 _ROWS = list(dict.fromkeys(name for names in _GROUPS.values() for name in names))
 _QUICK_SCALE = 0.1
 
 
 def main() -> int:
-    """Fails if a row has no figure for Tokenway. What SMG cannot do is only reported."""
+    """Fails if a row has no figure for Tokenway. What a peer cannot do is only reported."""
     args = _parse_arguments()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -56,7 +59,7 @@ def main() -> int:
             print(markdown(results))
             if args.json:
                 write_json(args.json, results)
-    return int(any(row.failures.keys() - {SMG} for row in results.rows()))
+    return int(any(row.failures.keys() - {SMG, MILES} for row in results.rows()))
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -66,9 +69,10 @@ def _parse_arguments() -> argparse.Namespace:
         "--only",
         nargs="+",
         choices=[*_GROUPS, *_ROWS],
-        default=_ROWS,
+        default=[name for name in _ROWS if name not in _GROUPS["sessions"]],
         metavar="NAME",
-        help=f"groups ({', '.join(_GROUPS)}) or rows ({', '.join(_ROWS)})",
+        help=f"groups ({', '.join(_GROUPS)}) or rows ({', '.join(_ROWS)}); "
+        "default: all but sessions",
     )
     add("--rounds", type=positive, metavar="N", help="default: 3, and 1 for growth")
     add("--scale", type=bounded(float, 0.001), metavar="X", help="of requests and their output")
@@ -77,6 +81,20 @@ def _parse_arguments() -> argparse.Namespace:
     add("--model-path", default=DEFAULT_MODEL, help="for its tokenizer (default: %(default)s)")
     add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")
     add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
+    add(
+        "--miles",
+        nargs=2,
+        type=Path,
+        metavar=("CHECKOUT", "ENVIRONMENT"),
+        help=f"the peer in {TURNS}, as for scripts/check_miles",
+    )
+    add(
+        "--miles-sessions",
+        type=positive,
+        default=MILES_SESSIONS,
+        metavar="N",
+        help="how many of the sessions it gets (default: %(default)s)",
+    )
     add("--grpc-transport", choices=list(TRANSPORTS), help="Tokenway's, in place of its default")
     add("--json", type=Path, metavar="FILE", help="also write every round's figures")
     add(
@@ -90,12 +108,16 @@ def _parse_arguments() -> argparse.Namespace:
     if sys.platform != "linux":
         parser.error("CPU time and peak memory can be read only on Linux")
     args.only = {row for name in args.only for row in _GROUPS.get(name, [name])}
+    if args.miles and TURNS not in args.only:
+        parser.error(f"--miles needs --only sessions or --only {TURNS}")
     args.growth_rounds = args.rounds or 1
     args.rounds = args.rounds or (1 if args.quick else 3)
     args.scale = args.scale or (_QUICK_SCALE if args.quick else 1)
     for file in args.json, args.profile:
         if file and not file.parent.is_dir():
             parser.error(f"{file.parent} is not a folder")
+    if args.profile and args.only & {TURNS, OPEN}:
+        parser.error("--profile does not cover the rows of sessions")
     if args.profile and not shutil.which("py-spy"):
         print("bench: py-spy is not on PATH, so there will be no profile", file=sys.stderr)
         args.profile = None
@@ -104,7 +126,9 @@ def _parse_arguments() -> argparse.Namespace:
 
 async def _run(args: argparse.Namespace, results: Results) -> None:
     ours = find_tokenway(args.tokenway, args.grpc_transport)
-    routers = (ours,) if args.only.issubset(_GROUPS["apis"]) else (ours, find_smg(args.smg))
+    miles = Miles(*args.miles) if args.miles else None
+    is_alone = not miles and args.only <= {*_GROUPS["apis"], *_GROUPS["sessions"]}
+    routers = (ours,) if is_alone else (ours, find_smg(args.smg))
     results.heading = (
         f"{' and '.join(f'{router.name} {router.version}' for router in routers)}, "
         f"on {_describe_machine()}. "
@@ -134,12 +158,17 @@ async def _run(args: argparse.Namespace, results: Results) -> None:
     for growth in GROWTHS:
         if growth.name in args.only:
             results.growth.append(await measure_growth(growth, growth_setup))
+    if TURNS in args.only:
+        await measure_turns(setup, miles, args.miles_sessions, results.sessions)
+    if OPEN in args.only:
+        await measure_open(setup, results.sessions)
 
 
 def _caveats(args: argparse.Namespace) -> list[str]:
     caveats = {
         f"The work was scaled by {args.scale:g}, so the figures do not count.": args.scale != 1,
         "Tokenway ran under a profiler, which disturbs its figures.": args.profile,
+        "The rows of sessions have one round.": args.only & {TURNS, OPEN},
     }
     return [text for text, applies in caveats.items() if applies]
 

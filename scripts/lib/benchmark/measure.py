@@ -43,7 +43,7 @@ async def measure(workload: Workload, setup: Setup) -> Row:
     row = Row(workload.name, workload.title, workload.unit, workload.aim, len(workload.workers))
     started = time.perf_counter()
     async with (
-        _noting_failure(row, HARNESS),
+        noting_failure(row, HARNESS),
         start_simulators(workload, setup.model) as simulators,
         AsyncExitStack() as stack,
     ):
@@ -56,7 +56,7 @@ async def measure(workload: Workload, setup: Setup) -> Row:
 
 
 @asynccontextmanager
-async def _noting_failure(row: Row, name: str) -> AsyncIterator[None]:
+async def noting_failure(row: Row, name: str) -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:
@@ -102,7 +102,7 @@ class _Contest:
     @asynccontextmanager
     async def _guarded(self, name: str) -> AsyncIterator[AsyncExitStack]:
         """A router that fails is stopped, so that its requests do not weigh on the others."""
-        async with _noting_failure(self._row, name), self._stacks[name] as stack:
+        async with noting_failure(self._row, name), self._stacks[name] as stack:
             yield stack
             kept = stack.pop_all()
         if name in self._row.runs:

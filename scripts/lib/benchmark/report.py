@@ -5,7 +5,17 @@ from functools import partial
 from operator import attrgetter
 from statistics import median
 
-from lib.benchmark.results import GrowthRows, Results, Row, Run, TailRow, Trial
+from lib.benchmark.results import (
+    MILES,
+    GrowthRows,
+    OpenSessions,
+    Results,
+    Row,
+    Run,
+    SessionTurns,
+    TailRow,
+    Trial,
+)
 from lib.benchmark.sweeps import TOKENS_PER_SECOND, streams_in_one_core
 from lib.harness.servers import FLOOR, SMG, TOKENWAY
 
@@ -242,6 +252,41 @@ def _p99_lines(tail: TailRow) -> Iterator[list[str]]:
         yield [f"`{row.name}`", label, f"{direct_ms(runs[0], figure):.1f}", *added, verdict]
 
 
+def session_turns_table(row: Row, sides: Mapping[str, SessionTurns]) -> str:
+    def line(name: str, side: SessionTurns) -> list[str]:
+        cpu = " + ".join(f"{seconds * 1e3:.2f}" for seconds in side.cpu_per_turn)
+        ratio, verdict = "", ""
+        if name == TOKENWAY and MILES in sides and row.aim:
+            share = sum(side.cpu_per_turn) / sum(sides[MILES].cpu_per_turn)
+            ratio, verdict = f"**{share:.2f}**", verdict_on(share, row.aim)
+        count, ours = side.sessions, sides[TOKENWAY].sessions
+        sessions = str(count) if count == ours else f"the first {count} of those {ours}"
+        cells = sessions, f"{side.tokens:,.0f}", f"{cpu} ms", ratio, verdict
+        return [label_of(row), name, *cells, megabytes(side.peak_bytes)]
+
+    header = [
+        "Workload",
+        "Through",
+        "Sessions",
+        "Tokens at the end",
+        "CPU per turn",
+        "Ratio",
+        "Aim",
+    ]
+    return table([*header, "Peak memory"], (line(*each) for each in sides.items()))
+
+
+def open_sessions_table(row: Row, runs: Sequence[OpenSessions]) -> str:
+    def line(run: OpenSessions) -> list[str]:
+        sizes = run.base_bytes, run.resident_bytes, run.peak_bytes, run.store_bytes
+        rows = "48 layers × 8" if run.has_rows else "none"
+        per_token = f"{run.store_bytes / run.tokens:.1f}"
+        return [label_of(row), rows, f"{run.tokens:,}", *map(megabytes, sizes), per_token]
+
+    header = ["Workload", "Expert rows", "Tokens in all", "Memory before", "Memory after", "Peak"]
+    return table([*header, "Store", "Store's bytes per token"], map(line, runs))
+
+
 def markdown(results: Results) -> str:
     parts = [results.heading, *results.caveats]
     if results.cpu:
@@ -256,6 +301,11 @@ def markdown(results: Results) -> str:
         parts += tail_tables(results.tail)
     if results.growth:
         parts.append(growth_table(results.growth))
+    sessions = results.sessions
+    if sessions.turns_row and sessions.turns:
+        parts.append(session_turns_table(sessions.turns_row, sessions.turns))
+    if sessions.open_row and sessions.open:
+        parts.append(open_sessions_table(sessions.open_row, sessions.open))
     failures = (
         f"- `{row.name}`: {name} failed: `{' '.join(reason.replace('`', '').split())}`"
         for row in results.rows()

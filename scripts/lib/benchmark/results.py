@@ -11,6 +11,7 @@ from lib.benchmark.exchange import Reply
 from lib.benchmark.traffic import Unit
 
 HARNESS = "The benchmark"
+MILES = "Miles and SMG"
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +114,37 @@ class TailRow:
         return max(self.arrival_seconds, trial.wall_seconds - self.stream_seconds)
 
 
+@dataclass(frozen=True, slots=True)
+class SessionTurns:
+    sessions: int
+    tokens: float
+    """In a session at its end, on average."""
+    cpu_per_turn: list[float]
+    """In seconds, for each program on the way to the worker."""
+    peak_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class OpenSessions:
+    has_rows: bool
+    tokens: int
+    """In all of them."""
+    base_bytes: int
+    resident_bytes: int
+    peak_bytes: int
+    store_bytes: int
+
+
+@dataclass(slots=True)
+class SessionResults:
+    """The rows hold only titles and failures."""
+
+    turns_row: Row | None = None
+    turns: dict[str, SessionTurns] = field(default_factory=dict)
+    open_row: Row | None = None
+    open: list[OpenSessions] = field(default_factory=list)
+
+
 @dataclass(slots=True)
 class Results:
     caveats: list[str]
@@ -123,9 +155,10 @@ class Results:
     capacity: Row | None = None
     tail: list[TailRow] = field(default_factory=list)
     growth: list[GrowthRows] = field(default_factory=list)
+    sessions: SessionResults = field(default_factory=SessionResults)
 
     def rows(self) -> list[Row]:
         sizes = (row for each in self.growth for row in (each.usual, each.tenfold))
         tails = (each.row for each in self.tail)
         rows = *self.cpu, *self.apis.values(), self.large_reply, self.capacity, *tails, *sizes
-        return [row for row in rows if row]
+        return [row for row in (*rows, self.sessions.turns_row, self.sessions.open_row) if row]
