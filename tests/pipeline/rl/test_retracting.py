@@ -9,6 +9,7 @@ import pytest
 
 from tests.pipeline.dialects.chat.support import MARKERS, TAGGED_CALL, TEMPLATE, TOOLS, saying
 from tests.support.clusters import CHAT, HELLO, control
+from tests.support.docs import example
 from tests.support.replies import add_up_chat
 from tests.support.simulators import Fault, until
 from tests.support.tiny_model import write_tiny_model
@@ -96,6 +97,17 @@ async def test_one_reply_has_a_span_for_each_version_and_all_its_rows(
         afresh = await cluster.whole("/generate", rollout(PROMPT + ids[:begin], end - begin))
         scored = afresh["meta_info"]["output_token_logprobs"]
         assert scored == meta["output_token_logprobs"][begin:end]
+
+
+async def test_the_documented_labels(start):
+    cluster = await start(sim={"weight_version": "6"})
+    hang_after(cluster, 298)
+    asked = rollout(length=753, params={"ignore_eos": True})
+    running = asyncio.create_task(last_of(cluster, asked, False))
+    await until_made(cluster, 298)
+    await update(cluster, "7")
+    documented = json.loads(example("rl.md", "298"))
+    assert documented.items() <= (await running)["meta_info"].items()
 
 
 async def test_rows_are_whole_after_a_retraction_and_then_a_death(start, protocol, layout):
