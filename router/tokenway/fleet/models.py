@@ -68,6 +68,8 @@ class NameHistory(msgspec.Struct):
     variants: dict[str, str] = {}
     # By address, the pool and the tokenizer's path of the worker that was last seen there.
     last_seen: dict[str, tuple[str, str]] = {}
+    # By address, the path of the weights with which that worker joined its pool.
+    first_paths: dict[str, str] = {}
 
     def note_pool(self, pool: Pool) -> None:
         if pool.name != PLACEHOLDER_MODEL:
@@ -78,6 +80,8 @@ class NameHistory(msgspec.Struct):
             _put(self.variants, name, pool.name)
 
     def note_worker(self, address: Address, description: Description, pool_name: str) -> None:
+        if not self.pool_kept_by(address, description):
+            _put(self.first_paths, str(address), description.model_path)
         _put(self.last_seen, str(address), (pool_name, description.tokenizer_path))
         name = description.model_name
         if name not in ("", PLACEHOLDER_MODEL, *description.profile.model_names):
@@ -90,9 +94,13 @@ class NameHistory(msgspec.Struct):
         tokenizer. A server of several models can list them in a new order.
         """
         pool_name, tokenizer_path = self.last_seen.get(str(address), (None, ""))
+        path = description.model_path
+        # The tokenizer's own folder holds another model, unless the worker began with that one.
+        is_other_model = path == tokenizer_path != self.first_paths.get(str(address))
         has_new_weights = (
-            description.model_name == description.model_path != tokenizer_path
+            description.model_name == path
             and description.tokenizer_path == tokenizer_path
+            and not is_other_model
         )
         return (
             pool_name if has_new_weights or pool_name in description.profile.model_names else None
@@ -106,6 +114,7 @@ class NameHistory(msgspec.Struct):
             self.models |= theirs.models
             self.variants |= theirs.variants
             self.last_seen |= theirs.last_seen
+            self.first_paths |= theirs.first_paths
 
 
 def _put(table: dict[str, T], key: str, value: T) -> None:

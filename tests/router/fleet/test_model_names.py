@@ -159,6 +159,24 @@ async def test_new_weights_from_disk_keep_the_name(start, tiny_model):
     assert [(await ask(cluster, model)).status for model in ("/steps/1", "policy")] == [200, 200]
 
 
+@pytest.mark.parametrize("began_with_it", [True, False])
+async def test_the_tokenizers_folder_keeps_the_name_only_for_its_own_model(
+    start, tiny_model, began_with_it
+):
+    cluster = await start(sim=named("a", protocol="http"), health_check_interval_secs=0.05)
+    worker, registry, folder = cluster.worker, cluster.router.registry, str(tiny_model)
+    if not began_with_it:
+        await remove(cluster, worker)
+        load_weights_from(worker, "/tuned")
+        engine = worker._serving.worker
+        engine.settings = replace(engine.settings, served_model_name="a")
+        await join(cluster, worker)
+    for path in "/steps/1", folder:
+        load_weights_from(worker, path)
+        await until(lambda path=path: registry.find(worker.url).description.model_name == path)
+    assert (await ask(cluster, "a")).status == (200 if began_with_it else 503)
+
+
 async def test_a_process_that_starts_later_knows_the_names(tiny_model):
     async with (
         simulator(tiny_model, **named("a", protocol="http")) as a,
