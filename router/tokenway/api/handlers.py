@@ -11,6 +11,7 @@ from tokenway.fleet.registry import Registry
 from tokenway.observability.exporting import Tracing
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.status_page import StatusPage
+from tokenway.observability.status_page.sessions import SessionView
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.responses import ResponsesDialect
@@ -53,3 +54,4 @@ class Handlers:
             registry, sync, pipeline.traffic, config.worker_startup_timeout_secs
         )
         self.page = StatusPage(config, registry, metrics)
+        self.session_view = SessionView(sessions, registry)

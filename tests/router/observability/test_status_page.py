@@ -1,10 +1,14 @@
 """The status page, in Chromium."""
 
+import asyncio
 import re
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.pipeline.rl.test_retracting import hang_after, until_made, update
+from tests.pipeline.sessions.support import CALLING, END, QUESTION, Agent, result, user
+from tests.pipeline.sessions.templates import TEMPLATES, write_model
 from tests.support.clusters import CHAT, open_cluster
 from tests.support.simulators import simulator
 from tests.support.tools import program
@@ -103,3 +107,57 @@ async def test_it_follows_a_router_from_empty_to_busy_to_gone(tiny_model, page):
             await expect(page.locator("#between-tokens circle")).to_be_visible()
         await expect(page.locator("tbody .badge")).to_have_text("unhealthy")
     await expect(page.locator("#unreachable")).to_be_visible()
+
+
+async def test_it_shows_a_session_as_text(start, page, tmp_path):
+    model = write_model(tmp_path, TEMPLATES["newline"])
+    cluster = await start(model=model, sim={"weight_version": "6"}, admin_api_key="admin")
+    assert (await cluster.get("/status/sessions/any")).status == 401
+    cluster.session.headers["X-Api-Key"] = "admin"
+    await Agent.open(cluster, session_id="idle")
+    agent = await Agent.open(cluster, session_id="task:7", metadata={"task": MARKUP})
+    calling = await agent.ask([QUESTION], CALLING)
+    chat = [QUESTION, calling, result(calling, MARKUP)]
+    await agent.ask(chat, f"dropped{END}")
+    hang_after(cluster, 2)
+    made, said = cluster.worker.tokens_generated, f"one two {MARKUP} ø{END}"
+    asking = asyncio.create_task(agent.ask(chat, said))
+    await until_made(cluster, made + 2)
+    await update(cluster, MARKUP)
+    await agent.ask([*chat, await asking, user("two")], tools=[])
+    records = await agent.trajectories()
+
+    await page.goto(cluster.url)
+    await expect(page.locator("#state")).to_have_text("Locked")
+    assert "task:7" not in await page.content()
+    await unlock(page, "admin-key", "admin")
+    await expect(page.locator("#session-list code")).to_have_text(["task:7", "idle"])
+    await page.fill("#session-filter", "task")
+    await page.click("#session-list button")
+    await expect(page.locator("#trajectories small")).to_have_text(
+        [
+            re.compile(r"^Root \(first\)"),
+            "Branches after turn 1 of trajectory 1",
+            "Root after turn 2 of trajectory 2 (tools_changed): the tools changed",
+        ]
+    )
+    await expect(page.locator("#trajectories button:has(.badge)")).to_contain_text("Trajectory 1")
+    await expect(page.locator("#session-metadata")).to_contain_text(MARKUP)
+    await expect(page.locator("#trajectory .shared")).to_have_text(CALLING)
+    await expect(page.locator("#trajectory .trained")).to_have_text(f"dropped{END}")
+
+    await page.click("#trajectories .branch")
+    before = agent.text(agent.ids(said)[:2])
+    trained = page.locator("#trajectory .trained")
+    await expect(trained).to_have_text([CALLING, before, said.removeprefix(before)])
+    assert await page.text_content("#trajectory") == agent.text(records[1]["tokens"])
+    looks = "spans => spans.map(s => [s.dataset.label, getComputedStyle(s).backgroundColor])"
+    labels, colours = zip(*await trained.evaluate_all(looks), strict=True)
+    assert labels == ("turn 1 · weights 6", "turn 2 · weights 6", f"turn 2 · weights {MARKUP}")
+    assert colours[0] == colours[1] != colours[2]
+    assert await page.locator("img, b").count() == 0
+
+    await cluster.call("DELETE", agent.path)
+    await page.click("#session-refresh")
+    await expect(page.locator("#session-note")).to_contain_text("there is no session 'task:7'")
+    await expect(page.locator("#trajectory")).to_be_hidden()

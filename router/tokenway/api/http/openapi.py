@@ -58,6 +58,7 @@ OPERATIONS: dict[str, Operation] = {
     **{f"POST {path}": _inference(dialect) for path, dialect in DIALECTS.items()},
     "GET /": Operation("The status page, which asks for the key", media=("text/html",)),
     "GET /status": Operation("The figures that the status page shows"),
+    f"GET /status{SESSION}": Operation("An RL session as the status page shows it"),
     "GET /health": _ALIVE,
     "GET /liveness": _ALIVE,
     "GET /health_generate": Operation("As /readiness, under sglang-router's name"),

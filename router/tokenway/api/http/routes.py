@@ -65,6 +65,7 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
     ]
     admin: Routes = [
         ("GET", "/status", handlers.page.figures),
+        ("GET", "/status" + SESSION, handlers.session_view.get),
         ("GET", "/workers", workers.list),
         ("POST", "/workers", workers.add),
         ("GET", "/workers/{id:.+}", workers.get),

@@ -75,7 +75,8 @@ def _assemble() -> tuple[str, dict[str, str]]:
     def source(text: str) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
-    style, script = read("page.css"), read("common.js", "plot.js", "prompt.js", "fleet.js")
+    style = read("page.css")
+    script = read("common.js", "plot.js", "prompt.js", "sessions.js", "fleet.js")
     html = read("page.html").replace("/* style */", style).replace("/* script */", script)
     policy = (
         f"default-src 'none'; script-src {source(script)}; style-src {source(style)}; "

@@ -69,6 +69,7 @@ function show(figures) {
   byId("hit-rate").textContent = asPercent(figures.hit_rate);
   showWorkers(figures.workers);
   showPlots(figures);
+  pollSessions();
   if (figures.has_one_key) servingKey.value = adminKey.value;
   const models = (figures) => [...new Set(figures?.workers.map((worker) => worker.model_id))].join();
   if (!earlier || models(earlier) !== models(figures)) listModels();
