@@ -1,5 +1,8 @@
 """Runs real agents through ten turns each, against a router and three scripted simulators.
 
+Each runs twice: on the router's own routes, and in an RL session. There its episode must come out
+as one trajectory, and one more for each change of its tools, with the ids that the worker saw.
+
 The first run installs the agents in --folder, with npm and uv. After that, all is on loopback:
 their tracing, analytics and update checks are off, and a proxy counts any request for another host.
 Codex and Claude Code run the script's commands, which only print and write in a temporary folder.
@@ -11,9 +14,11 @@ import logging
 import os
 import subprocess
 from contextlib import AsyncExitStack
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import aiohttp
 
 from lib.agent_check.agents import AGENTS, install
 from tests.pipeline.dialects.chat.support import MARKERS, TEMPLATE
@@ -29,6 +34,7 @@ from tokenway_worker.settings import WorkerSettings
 
 WORKERS = 3
 LEAST_HIT = 0.95
+WAYS = ("plain", "session")
 
 
 class Play:
@@ -45,7 +51,7 @@ class Play:
         self.prompts.append(prompt)
         is_over = len(self.prompts) > len(self.turns)
         text = "The script is over." if is_over else self.turns[len(self.prompts) - 1].says
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self._ids(text)
 
     def faults(self):
         if len(self.prompts) != len(self.turns):
@@ -60,6 +66,23 @@ class Play:
             if not after.startswith(before):
                 yield f"the prompt of turn {number} does not begin with the one before it"
 
+    def misrecorded(self, trajectories):
+        roots = [one["root"] for one in trajectories]
+        due = ["first", *("tools_changed" for turn in self.turns if turn.changes_tools)]
+        if [root["reason"] for root in roots] != due:
+            yield f"its trajectories began with {roots}, in place of {due}"
+        recorded = []
+        for one in trajectories:
+            spans = [(turn["start"], turn["end"]) for turn in one["turns"]]
+            sampled = {place for start, end in spans for place in range(start, end)}
+            if one["loss_mask"] != [int(place in sampled) for place in range(len(one["tokens"]))]:
+                yield "a loss mask is not 1 on exactly the turns"
+            recorded += [one["tokens"][:end] for _, end in spans]
+        end = self._ids("<|im_end|>")
+        played = zip(self.prompts, self.turns, strict=False)
+        if recorded != [[*prompt, *self._ids(turn.says), *end] for prompt, turn in played]:
+            yield "the record's ids are not those that the worker saw and made"
+
     def hits(self):
         """For each later turn, the share of the prompt before it that the worker had cached."""
         return [
@@ -69,6 +92,9 @@ class Play:
             )
             if not turn.changes_tools
         ]
+
+    def _ids(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _text(self, ids):
         return self.tokenizer.decode(ids, skip_special_tokens=False)
@@ -103,7 +129,7 @@ async def run_agent(agent, url, folder, home):
         variables |= dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"], address)
         ran = await asyncio.to_thread(
             subprocess.run,
-            agent.command(folder, f"{url}/v1", home),
+            agent.command(folder, url, home),
             cwd=home,
             env=variables,
             stdin=subprocess.DEVNULL,
@@ -116,6 +142,11 @@ async def run_agent(agent, url, folder, home):
             f"it ended with status {ran.returncode}:\n{(ran.stdout + ran.stderr)[-2000:]}"
         )
     return faults
+
+
+async def call(method, url):
+    async with aiohttp.request(method, url, raise_for_status=True) as response:
+        return await response.json()
 
 
 async def check(arguments, scratch):
@@ -131,19 +162,27 @@ async def check(arguments, scratch):
         config = RouterConfig(port=0, prometheus_port=0, worker_urls=urls)
         router = await stack.enter_async_context(open_router(config))
         await until(lambda: all(member.worker.healthy for member in router.registry.members))
-        print(f"{'agent':<24}turns  last prompt  least cache hit")
-        for name in arguments.agent or AGENTS:
-            (home := scratch / name).mkdir()
+        print(f"{'agent':<24}{'way':<9}turns  last prompt  least cache hit  trajectories")
+        for name, way in product(arguments.agent or AGENTS, arguments.way or WAYS):
+            (home := scratch / f"{name}-{way}").mkdir()
             for engine in engines:
                 await engine.flush_cache()
             play.begin(AGENTS[name].turns)
-            faults = await run_agent(AGENTS[name], router.url, arguments.folder, home)
+            url, count = f"{router.url}/v1", ""
+            if way == "session":
+                url = (await call("POST", f"{router.url}/sessions"))["base_url"]
+            faults = await run_agent(AGENTS[name], url, arguments.folder, home)
+            if way == "session":
+                record = await call("GET", url.removesuffix("/v1") + "/trajectories")
+                faults += play.misrecorded(record["trajectories"])
+                count = len(record["trajectories"])
             faults += play.faults()
             faults += play.rewrites() if AGENTS[name].only_appends else ()
             hit, tokens = min(play.hits(), default=0), len(play.prompts[-1]) if play.prompts else 0
             if hit < LEAST_HIT:
                 faults.append(f"a turn found less than {LEAST_HIT:.0%} of the one before it cached")
-            print(f"{name:<24}{len(play.prompts):>5}{tokens:>13,}{hit:>17.1%}", flush=True)
+            figures = f"{len(play.prompts):>5}{tokens:>13,}{hit:>17.1%}{count:>14}"
+            print(f"{name:<24}{way:<9}{figures}".rstrip(), flush=True)
             for fault in faults:
                 print(f"  FAILED: {fault}")
             failed |= bool(faults)
@@ -156,6 +195,7 @@ def main():
     default = Path(__file__).parents[3] / ".venv-agents"
     parser.add_argument("--folder", type=lambda name: Path(name).resolve(), default=default)
     parser.add_argument("--agent", action="append", choices=AGENTS, help="only this one")
+    parser.add_argument("--way", action="append", choices=WAYS, help="only this one")
     parser.add_argument(
         "--chat-template", type=Path, help="one that writes calls as Qwen3 does, such as its own"
     )
