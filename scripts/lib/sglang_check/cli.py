@@ -18,6 +18,7 @@ from lib.sglang_check.asking import ask
 from lib.sglang_check.cases import Case, all_cases, generate
 from lib.sglang_check.comparing import Difference, differences
 from lib.sglang_check.deliberate import read_deliberate
+from lib.sglang_check.episodes import check_episodes
 from lib.sglang_check.images import check_images
 from lib.sglang_check.queueing import check_queue
 from lib.sglang_check.sampling import DEFAULTS, sampling_cases, with_model_defaults
@@ -103,6 +104,7 @@ async def _run(setup: Setup, args: argparse.Namespace) -> int:
             failures.append(await check_images(session, setup, args.ways, pair=args.pair))
         if not args.pair:
             failures.append(await check_updates(session, setup, args.ways, args.cases))
+            failures.append(await check_episodes(session, setup, args.ways, args.cases))
         if failures.count(None) == len(failures):
             raise BenchmarkError(f"no case is named like {args.cases}")
         return sum(filter(None, failures))
