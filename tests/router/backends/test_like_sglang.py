@@ -24,8 +24,7 @@ async def test_an_openai_reply_names_its_weights(start):
     cluster = await start(sim={"weight_version": "step-7"})
     for path, body in (CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "Hi"}):
         reply = await cluster.whole(path, {"max_tokens": 1, **body})
-        spans = [{"version": "step-7", "start": 0, "end": 1}]
-        assert reply["metadata"] == {"weight_version": "step-7", "weight_versions": spans}
+        assert reply["metadata"] == {"weight_version": "step-7"}
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])

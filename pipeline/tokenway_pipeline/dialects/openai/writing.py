@@ -135,7 +135,8 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
     def _metadata(self) -> dict[str, Any]:
         first = self.samples[0]
         metadata: dict[str, Any] = {"weight_version": first.weight_version}
-        if spans := first.weight_versions():
+        # OpenAI's metadata holds only strings, and some clients refuse a reply that has a list.
+        if len(spans := first.weight_versions()) > 1 and not first.sample.hides_retraction:
             metadata["weight_versions"] = spans
         return metadata
 
