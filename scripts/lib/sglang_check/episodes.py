@@ -16,7 +16,14 @@ from lib.harness.processes import BenchmarkError
 from lib.sglang_check.cases import MODEL_NAME
 from lib.sglang_check.servers import Setup, Urls, Way, serving
 from lib.sglang_check.tiny_experts import ROW_BYTES
-from lib.sglang_check.updating import _ROWS_START, _Rollout, _same_experts, _Trainer, _write_weights
+from lib.sglang_check.updating import (
+    _FLAGS,
+    _ROWS_START,
+    _Rollout,
+    _same_experts,
+    _Trainer,
+    _write_weights,
+)
 
 _WAYS = ("http", "extended")
 # The weights of each span, in an episode of four turns.
@@ -34,7 +41,7 @@ async def check_episodes(
         weights, failures = _write_weights(Path(scratch)), 0
         setup = replace(setup, model=weights["a"], has_experts=True)
         for way in (way for way in ways if way in _WAYS):
-            async with serving(session, setup, way, ()) as urls:
+            async with serving(session, setup, way, _FLAGS) as urls:
                 trainer = _Trainer(session, urls, way, weights)
                 for case in cases:
                     seen, faults = await _run(case, session, urls, trainer)
