@@ -12,6 +12,7 @@ from tokenway.backends.sglang.http_events import Event, EventReader, Meta, decod
 from tokenway_pipeline.base.errors import RelayedError, WorkerError
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.base.lazy_bytes import read_column
+from tokenway_pipeline.model.packed_ids import as_json
 from tokenway_pipeline.ports.engine import (
     EngineCall,
     EngineListener,
@@ -275,7 +276,7 @@ def _unwrap(error: RelayedError) -> WorkerError:
 def _encode_request(request: EngineRequest, context_length: int | None) -> bytes:
     body: dict[str, Any] = {
         "rid": request.id,
-        "input_ids": list(request.prompt_ids),
+        "input_ids": msgspec.Raw(as_json(request.prompt_ids)),
         "sampling_params": _sampling_params(request, context_length),
         "stream": True,
     }
