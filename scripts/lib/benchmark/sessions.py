@@ -6,13 +6,13 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import aiohttp
 import msgspec
 import numpy as np
+import psutil
 from safetensors.numpy import load
 
 from lib.benchmark.launching import SETTLE_SECONDS
@@ -21,13 +21,12 @@ from lib.benchmark.measure import Setup, noting_failure
 from lib.benchmark.results import MILES, OpenSessions, Row, SessionResults, SessionTurns
 from lib.benchmark.traffic import Prompts
 from lib.harness import usage
-from lib.harness.processes import LOOPBACK, BenchmarkError, Process, free_port
+from lib.harness.processes import LOOPBACK, BenchmarkError, Process
 from lib.harness.servers import (
     HTTP_WORKER,
     MODEL_NAME,
     TOKENWAY,
     Router,
-    accepts_connections,
     start_router,
     start_simulator,
 )
@@ -143,10 +142,17 @@ async def _start_miles(
     # Miles names each session in a routing key, which this policy reads.
     flags = ["--worker-urls", worker, "--policy", "consistent_hashing"]
     async with start_router(smg, model, flags) as router:
-        port = free_port()
-        with Process("Miles", miles.command("serve", model, router.url, port)) as server:
-            await server.wait_until(partial(accepts_connections, port), 180)
-            yield f"http://{LOOPBACK}:{port}", [server.pid, router.process.pid]
+        with Process("Miles", miles.command("serve", model, router.url)) as server:
+            ports: list[int] = []
+
+            # It picks its own port: one picked for it could be taken during its slow start.
+            async def is_listening() -> bool:
+                sockets = psutil.Process(server.pid).net_connections("tcp")
+                ports.extend(one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN)
+                return bool(ports)
+
+            await server.wait_until(is_listening, 180)
+            yield f"http://{LOOPBACK}:{ports[0]}", [server.pid, router.process.pid]
 
 
 async def measure_turns(

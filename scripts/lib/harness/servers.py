@@ -51,7 +51,7 @@ async def start_simulator(
         *flags,
     ]
     with Process("the simulator", command) as process:
-        ready_seconds = await process.wait_until(partial(accepts_connections, port))
+        ready_seconds = await process.wait_until(partial(_accepts_connections, port))
         scheme = "http" if HTTP_WORKER in pairwise(flags) else "grpc"
         yield Server(process, f"{scheme}://{LOOPBACK}:{port}", port, ready_seconds)
 
@@ -83,7 +83,7 @@ async def has_workers(url: str, count: int) -> bool:
         return sum(worker["is_healthy"] for worker in (await response.json())["workers"]) == count
 
 
-async def accepts_connections(port: int) -> bool:
+async def _accepts_connections(port: int) -> bool:
     try:
         _, writer = await asyncio.open_connection(LOOPBACK, port)
     except OSError:

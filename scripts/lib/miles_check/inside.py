@@ -1,6 +1,6 @@
 """Runs in Miles's environment, so it imports nothing of ours.
 
-`serve MODEL BACKEND PORT` is Miles's session server. `play MODEL ROUTER PLAN RESULTS` runs each
+`serve MODEL BACKEND` is Miles's session server. `play MODEL ROUTER PLAN RESULTS` runs each
 episode of the plan through `agentic_tool_call.generate`, on that server and then on the router.
 """
 
@@ -43,10 +43,10 @@ def arguments(model, **changes):
     return Namespace(**usual | changes)
 
 
-def serve(model, backend, port):
+def serve(model, backend):
     from miles.rollout.session.server import run_session_server
 
-    run_session_server(arguments(model, session_server_port=int(port)), backend)
+    run_session_server(arguments(model, session_server_port=0), backend)
 
 
 async def agent(base_url, prompt, request_kwargs, metadata):
