@@ -17,12 +17,12 @@ from lib.sglang_check.cases import MODEL_NAME
 from lib.sglang_check.servers import Setup, Urls, Way, serving
 from lib.sglang_check.tiny_experts import ROW_BYTES
 from lib.sglang_check.updating import (
-    _FLAGS,
-    _ROWS_START,
-    _Rollout,
-    _same_experts,
-    _Trainer,
-    _write_weights,
+    FLAGS,
+    ROWS_START,
+    Rollout,
+    Trainer,
+    same_experts,
+    write_weights,
 )
 
 _WAYS = ("http", "extended")
@@ -38,11 +38,11 @@ async def check_episodes(
     if not (cases := [case for case in _CASES if fnmatchcase(case, pattern)]):
         return None
     with TemporaryDirectory() as scratch:
-        weights, failures = _write_weights(Path(scratch)), 0
+        weights, failures = write_weights(Path(scratch)), 0
         setup = replace(setup, model=weights["a"], has_experts=True)
         for way in (way for way in ways if way in _WAYS):
-            async with serving(session, setup, way, _FLAGS) as urls:
-                trainer = _Trainer(session, urls, way, weights)
+            async with serving(session, setup, way, FLAGS) as urls:
+                trainer = Trainer(session, urls, way, weights)
                 for case in cases:
                     seen, faults = await _run(case, session, urls, trainer)
                     failures += bool(faults)
@@ -94,7 +94,7 @@ class _Agent:
 
 
 async def _run(
-    case: str, session: aiohttp.ClientSession, urls: Urls, trainer: _Trainer
+    case: str, session: aiohttp.ClientSession, urls: Urls, trainer: Trainer
 ) -> tuple[str, list[str]]:
     """What was seen, and what is wrong with it."""
     await trainer._load(urls.router, "a")
@@ -157,20 +157,20 @@ def _misfits(record: Any, case: str) -> list[str]:
     return faults
 
 
-def _as_rollout(name: str, record: Any) -> _Rollout:
+def _as_rollout(name: str, record: Any) -> Rollout:
     first, tokens = record["turns"][0]["start"], record["tokens"]
     spans = record["weight_versions"]
-    return _Rollout(
+    return Rollout(
         name,
         prompt=tokens[:first],
         ids=tokens[first:],
         logprobs=record["logprobs"][first:],
-        rows=b64decode(record["routed_experts"])[_ROWS_START * ROW_BYTES :],
+        rows=b64decode(record["routed_experts"])[ROWS_START * ROW_BYTES :],
         spans=[(span["version"], span["start"] - first, span["end"] - first) for span in spans],
     )
 
 
-async def _wrong_prompt_rows(records: dict[str, Any], urls: Urls, trainer: _Trainer) -> list[str]:
+async def _wrong_prompt_rows(records: dict[str, Any], urls: Urls, trainer: Trainer) -> list[str]:
     """The rows of the first prompt and of each bridge are by the weights of the span after it."""
     faults = []
     for version in "ab":
@@ -187,7 +187,7 @@ async def _wrong_prompt_rows(records: dict[str, Any], urls: Urls, trainer: _Trai
             for span in record["weight_versions"]:
                 rows = slice(start * ROW_BYTES, (span["start"] - 1) * ROW_BYTES)
                 is_due = span["version"] == version and ours[rows]
-                if is_due and not _same_experts(ours[rows], theirs[rows]):
+                if is_due and not same_experts(ours[rows], theirs[rows]):
                     faults.append(f"{name}: {version} chooses other experts from token {start}")
                 start = span["end"] - 1
     return faults

@@ -36,9 +36,9 @@ _PAUSES = {
 }
 _SWAPS = [f"weights/{place}/{mode}" for place, modes in _PAUSES.items() for mode in modes]
 _CASES = [*_SWAPS, "weights/lost_abort", "weights/retracted_abort"]
-_TOKENS, _TOKENS_BEFORE_THE_PAUSE, _ROWS_START = 100, 20, 2
+_TOKENS, _TOKENS_BEFORE_THE_PAUSE, ROWS_START = 100, 20, 2
 _TOLERANCE = 0.001
-_FLAGS = (f"--admin-api-key={ADMIN_KEY}",)  # SGLang 1.0 loads no weights without one.
+FLAGS = (f"--admin-api-key={ADMIN_KEY}",)  # SGLang 1.0 loads no weights without one.
 _ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 _AFTER_THE_LAST_ATTENTION = ("lm_head", "model.layers.2.block_sparse_moe")
 
@@ -52,15 +52,15 @@ async def check_updates(
     if not (ways and cases):
         return None
     with TemporaryDirectory() as scratch:
-        weights, failures = _write_weights(Path(scratch)), 0
+        weights, failures = write_weights(Path(scratch)), 0
         setup = replace(setup, model=weights["a"], has_experts=True)
         # One engine serves every way, since the worker runs SGLang's own HTTP server too.
-        async with serving(session, setup, "extended", _FLAGS) as extended:
+        async with serving(session, setup, "extended", FLAGS) as extended:
             workers, engines = ["--worker-urls", extended.engine], [extended.engine]
             for way in ways:
                 over_http = routing(session, way, workers, engines)
                 async with nullcontext(extended) if way == "extended" else over_http as urls:
-                    trainer = _Trainer(session, urls, way, weights)
+                    trainer = Trainer(session, urls, way, weights)
                     for case in cases:
                         seen, faults = await trainer.run(case)
                         failures += bool(faults)
@@ -68,7 +68,7 @@ async def check_updates(
     return failures
 
 
-def _write_weights(scratch: Path) -> dict[str, Path]:
+def write_weights(scratch: Path) -> dict[str, Path]:
     folders = {name: scratch / f"weights-{name}" for name in ("a", "b", "a-head")}
     for seed, name in enumerate("ab"):
         folders[name].mkdir()
@@ -81,7 +81,7 @@ def _write_weights(scratch: Path) -> dict[str, Path]:
 
 
 @dataclass
-class _Rollout:
+class Rollout:
     door: str
     prompt: list[int]
     ids: list[int] = field(default_factory=list)
@@ -97,7 +97,7 @@ class _Rollout:
             "sampling_params": {**sampling, "temperature": 1.0},
             "return_logprob": True,
             "return_routed_experts": True,
-            "routed_experts_start_len": _ROWS_START + len(self.rows) // ROW_BYTES,
+            "routed_experts_start_len": ROWS_START + len(self.rows) // ROW_BYTES,
         }
 
     def add(self, ids: list[int], logprobs: list[float], rows: bytes, spans: list[Any]) -> None:
@@ -109,7 +109,7 @@ class _Rollout:
         self.replies += 1
 
 
-class _Trainer:
+class Trainer:
     def __init__(
         self, session: aiohttp.ClientSession, urls: Urls, way: Way, weights: dict[str, Path]
     ) -> None:
@@ -152,7 +152,7 @@ class _Trainer:
                 faults.append(f"the pause answered {answers[0]}")
         for rollout in rollouts:
             versions = [version for version, _, _ in rollout.spans]
-            rows = len(rollout.prompt) + _TOKENS - 1 - _ROWS_START
+            rows = len(rollout.prompt) + _TOKENS - 1 - ROWS_START
             if versions != (["a"] if mode == "wait" else ["a", new]):
                 faults.append(f"{rollout.door}: its spans are {rollout.spans}")
             if sum(end - start for _, start, end in rollout.spans) != _TOKENS:
@@ -168,7 +168,7 @@ class _Trainer:
         return f"first spans of {cuts} tokens; logprobs within {worst:.1g}", faults + wrong
 
     async def _score(
-        self, rollouts: list[_Rollout], versions: Sequence[str], *, compares_rows: bool
+        self, rollouts: list[Rollout], versions: Sequence[str], *, compares_rows: bool
     ) -> tuple[float, list[str]]:
         worst, faults = 0.0, []
         for version in versions:
@@ -193,8 +193,8 @@ class _Trainer:
                         faults.append(f"{name}: a logprob is off by {error:.2g}")
                     rows, size = b64decode(meta["routed_experts"]), (end - start) * ROW_BYTES
                     theirs = rows[first * ROW_BYTES :][:size]
-                    ours = rollout.rows[(first - _ROWS_START) * ROW_BYTES :][:size]
-                    if compares_rows and not _same_experts(ours, theirs):
+                    ours = rollout.rows[(first - ROWS_START) * ROW_BYTES :][:size]
+                    if compares_rows and not same_experts(ours, theirs):
                         faults.append(f"{name}: these weights choose other experts")
         return worst, faults
 
@@ -239,11 +239,11 @@ class _Trainer:
         is_short = self._way == "extended" and made < _TOKENS_BEFORE_THE_PAUSE
         return f"{made} tokens", ["it lacks tokens that the engine had made"] * is_short
 
-    def _rollout(self, door: str) -> _Rollout:
+    def _rollout(self, door: str) -> Rollout:
         first = next(self._prompts)
-        return _Rollout(door, list(range(first, first + 8)))
+        return Rollout(door, list(range(first, first + 8)))
 
-    async def _start(self, rollouts: list[_Rollout]) -> "asyncio.Future[Any]":
+    async def _start(self, rollouts: list[Rollout]) -> "asyncio.Future[Any]":
         """Returns when the one that streams has some tokens."""
         running = asyncio.gather(*map(self._roll, rollouts))
         under_way = asyncio.create_task(self._under_way.wait())
@@ -252,7 +252,7 @@ class _Trainer:
             raise BenchmarkError(f"the rollouts ended before the pause: {running.result()}")
         return running
 
-    async def _roll(self, rollout: _Rollout) -> None:
+    async def _roll(self, rollout: Rollout) -> None:
         """Goes on after each abort."""
         while len(rollout.ids) < _TOKENS:
             if rollout.door == "grpc door":
@@ -280,7 +280,7 @@ class _Trainer:
                         self._under_way.set()
         return event
 
-    async def _ask_door(self, rollout: _Rollout) -> None:
+    async def _ask_door(self, rollout: Rollout) -> None:
         assert self._urls.door is not None
         async with grpc.aio.insecure_channel(self._urls.door) as channel:
             reply = await InferenceStub(channel).Generate(pb.GenerateRequest(**rollout.request()))
@@ -309,7 +309,7 @@ class _Trainer:
             return await response.json()
 
 
-def _same_experts(ours: bytes, theirs: bytes) -> bool:
+def same_experts(ours: bytes, theirs: bytes) -> bool:
     """Rounding can decide a close choice either way, so one in a hundred may differ."""
     if len(ours) != len(theirs):
         return False
