@@ -96,8 +96,7 @@ async def test_both_legs_of_a_pair_sample_alike(start, model, sampled):
     [
         ({"top_k": 20}, Fault("refuse"), {}),
         ({"top_k": 20}, Fault("fail", after_tokens=3), {"top_k": 20}),
-        # A penalty counts the output so far, so the reply starts again.
-        ({"repetition_penalty": 1.25}, Fault("fail", after_tokens=3), {}),
+        ({"repetition_penalty": 1.25}, Fault("fail", after_tokens=3), {"repetition_penalty": 1.25}),
     ],
 )
 async def test_a_retry_takes_the_new_workers_defaults_and_a_resume_keeps_the_old(

@@ -234,7 +234,8 @@ def test_every_field_of_the_openai_sdk_is_classed(tmp_path):
     assert re.search(r"anthropic: \d\d+ fields", installed.stdout)
 
     later = tmp_path / "openai"
-    (later / "types/chat").mkdir(parents=True)
+    for folder in "chat", "responses":
+        (later / "types" / folder).mkdir(parents=True)
     (later / "__init__.py").write_text("from .base import Base")
     (later / "base.py").write_text("class Base:\n    novelty: int")
     source = "from openai import Base\nclass {}(Base): ..."
@@ -243,6 +244,7 @@ def test_every_field_of_the_openai_sdk_is_classed(tmp_path):
         "chat/chat_completion_stream_options_param": "ChatCompletionStreamOptionsParam",
         "completion_create_params": "CompletionCreateParamsStreaming",
         "embedding_create_params": "EmbeddingCreateParams",
+        "responses/response_create_params": "ResponseCreateParamsStreaming",
     }.items():
         (later / f"types/{file}.py").write_text(source.format(name))
     failed = check(later)
