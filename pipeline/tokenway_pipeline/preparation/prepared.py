@@ -15,6 +15,7 @@ from tokenway_pipeline.model.formats import ReasoningFormat, ReplyConstraint, To
 from tokenway_pipeline.model.formats.opening import Opening
 from tokenway_pipeline.ports.engine import CacheKeys, Extras, Image, LogprobOptions, Sampling
 from tokenway_pipeline.preparation.bodies import Payload
+from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 
 if TYPE_CHECKING:  # These come later, and import this module.
     from tokenway_pipeline.building import Call, Leg
@@ -33,6 +34,7 @@ class Request(Record):
     arrived: float  # on `time.perf_counter`
     log_id: str = ""  # names it in the log; a client can give it apart from `rid`
     settings: RequestSettings = RequestSettings()
+    tenant: Tenant = DEFAULT_TENANT
     needs_tokens: bool = False  # It becomes samples or is refused, and is never relayed.
     recalled_bytes: int = 0  # how much of its prompt comes from the store
     alias: str | None = None  # one more id by which it can be aborted

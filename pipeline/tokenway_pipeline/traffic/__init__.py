@@ -8,6 +8,7 @@ from tokenway_pipeline.fleet import Fleet
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.traffic.admission import Admission
+from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 
 T = TypeVar("T")
 # Hears the id that was aborted, or None for the whole request.
@@ -54,12 +55,16 @@ class Ticket:
         "listeners",
         "observer",
         "retraction",
+        "tenant",
         "traffic",
     )
 
-    def __init__(self, traffic: "Traffic", observer: Observer) -> None:
+    def __init__(
+        self, traffic: "Traffic", observer: Observer, tenant: Tenant = DEFAULT_TENANT
+    ) -> None:
         self.traffic = traffic
         self.observer = observer
+        self.tenant = tenant
         self.is_admitted = False
         self.has_run = False  # whether a worker has had any of it
         self.retraction: Literal["retracted", "aborted"] | None = None  # what the last one did
@@ -151,9 +156,9 @@ class Traffic:
         self._flowing = asyncio.Event()
         self._flowing.set()
 
-    async def admit(self, observer: Observer) -> Ticket:
+    async def admit(self, observer: Observer, tenant: Tenant = DEFAULT_TENANT) -> Ticket:
         """A request that is aborted while it waits goes on without a place, to get its reply."""
-        ticket = Ticket(self, observer)
+        ticket = Ticket(self, observer, tenant)
         try:
             # While weights are updated, the workers may all be unregistered.
             if self.paused and not self._fleet.pools:
