@@ -13,15 +13,8 @@ Stage = Literal["preparation", "selection", "building", "dispatch", "processing"
 Wait = Literal["queued", "held"]
 
 
-class Generating(Protocol):
-    def take_new_tokens(self) -> int:
-        """Those generated since the last call. `Observer.tokens` will then leave them out."""
-
-
 class Observer(Protocol):
     """Told a few times for each request, and never for each token."""
-
-    generating: set[Generating]  # the attempts under way, for whoever wants a count meanwhile
 
     def begin_attempt(self) -> "Stopwatch": ...
 
@@ -34,7 +27,7 @@ class Observer(Protocol):
     def between_tokens(self, seconds: float) -> None:
         """The mean of one attempt."""
 
-    def tokens(self, prompt: int, cached: int, completion: int) -> None: ...
+    def tokens(self, model: str, prompt: int, cached: int, completion: int) -> None: ...
 
     def retried(self, *, resumed: bool) -> None: ...
 

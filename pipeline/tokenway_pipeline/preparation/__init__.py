@@ -46,6 +46,8 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
     else:  # A long prompt, or many short ones, would hold up every other client's tokens.
         prepared = await asyncio.to_thread(_prepare, request, catalog, payload)
     watch.lap("preparation")
+    if prepared.jobs:
+        ticket.usage.model, ticket.usage.jobs = prepared.jobs[0].pool.name, prepared.jobs
     ticket.name(
         prepared.id, [part for job in prepared.jobs for part in job.part_ids], request.alias
     )

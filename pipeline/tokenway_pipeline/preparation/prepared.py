@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from msgspec import field
 
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.base.settings import RequestSettings
@@ -16,6 +18,7 @@ from tokenway_pipeline.model.formats.opening import Opening
 from tokenway_pipeline.ports.engine import CacheKeys, Extras, Image, LogprobOptions, Sampling
 from tokenway_pipeline.preparation.bodies import Payload
 from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
+from tokenway_pipeline.traffic.usage import Demand, Usage
 
 if TYPE_CHECKING:  # These come later, and import this module.
     from tokenway_pipeline.building import Call, Leg
@@ -38,6 +41,7 @@ class Request(Record):
     needs_tokens: bool = False  # It becomes samples or is refused, and is never relayed.
     recalled_bytes: int = 0  # how much of its prompt comes from the store
     alias: str | None = None  # one more id by which it can be aborted
+    usage: Usage = field(default_factory=Usage)  # filled in as it is served
 
     @property
     def samples_over_http(self) -> bool:
@@ -89,6 +93,10 @@ class Relay(Record):
     routing_key: str | None
     needs: Mapping[str, Feature]
     loras: Sequence[str | None]  # one adapter for all its prompts, or one for each
+    prompt_index: ClassVar[int] = 0  # The prompts of its batch are counted as one.
+
+    @abstractmethod
+    def demand(self) -> Demand: ...
 
     @abstractmethod
     def takers(self, workers: list[Worker]) -> list[Worker]:
@@ -138,6 +146,9 @@ class Sample(Record):
     cache_keys: CacheKeys | None = None
     # Whether a retraction that it cannot go on from restarts it, rather than aborts it.
     hides_retraction: bool = False
+
+    def demand(self) -> Demand:
+        return Demand(len(self.prompt_ids), 1, 0 if self.embeds else self.sampling.max_new_tokens)
 
     def is_relayed_to(self, worker: Worker) -> bool:
         return worker.relays and not (self.over_http and worker.profile.takes_samples)

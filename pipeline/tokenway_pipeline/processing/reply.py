@@ -24,6 +24,7 @@ class Reply:
     ) -> None:
         self.client = client
         self.observer = observer
+        self.usage = request.usage
         self.arrived = request.arrived
         self.trace = read_trace_context(request.headers)
         self._log_id = request.log_id
@@ -33,7 +34,7 @@ class Reply:
         self.is_strict = strict
         self._writer = prepared.writer
         self._answer = prepared.answer
-        self._has_first_token = self._is_left_to_the_worker = False
+        self._is_left_to_the_worker = False
         self._open_samples = len(prepared.jobs)
         self._last_events: ReplyBytes = b""
         self._mismatches: set[str] = set()
@@ -92,8 +93,8 @@ class Reply:
     def note_first_token(self) -> float:
         """Gives the time."""
         now = perf_counter()
-        if not self._has_first_token:
-            self._has_first_token = True
+        if self.usage.first_token_seconds is None:
+            self.usage.first_token_seconds = now - self.arrived
             self.observer.first_token(now - self.arrived)
         return now
 

@@ -1,6 +1,6 @@
 """What dispatch pushes a job's output into.
 
-It counts the tokens for the observer, and pauses the worker while the client is not keeping up.
+It counts the tokens, and pauses the worker while the client is not keeping up.
 """
 
 from abc import ABC, abstractmethod
@@ -43,24 +43,31 @@ class Sink(ABC):
         self._write = reply.client.stream
         self._may_hold_back = True
         self._source: EngineCall | None = None
-        self._counted = 0  # of the generated tokens, those that the observer knows of
+        self._counted = 0  # of the generated tokens, those that the usage has
         self._first_output: tuple[float, int] | None = None  # its time, and its tokens
 
     def begin(self, call: Call, source: EngineCall) -> None:
         """A new attempt. `source` is the last of the legs that have started."""
         self._source, self.held_back, self._may_hold_back = source, False, True
         self.seconds = 0.0
-        self.reply.observer.generating.add(self)
+        usage = self.reply.usage
+        usage.generating[self] = None
+        usage.attempts += (call.placement.workers,)
 
     def end(self, call: Call, last_heard: float) -> None:
         """The attempt is over, well or badly. Its tokens were generated all the same."""
         if self._source is None:
             return
-        self._source, observer = None, self.reply.observer
-        observer.generating.remove(self)
+        self._source, observer, usage = None, self.reply.observer, self.reply.usage
+        del usage.generating[self]
         prompt, cached, generated, samples = self._usage()
-        observer.tokens(prompt, cached, max(0, generated - self._counted))
+        observer.tokens(usage.model, prompt, cached, max(0, generated - self._counted))
+        usage.completion_tokens += generated - self._counted
         self._counted = generated
+        if prompt and (index := call.placement.job.prompt_index) not in usage.counted_prompts:
+            usage.counted_prompts[index] = None
+            usage.prompt_tokens += prompt
+            usage.cached_tokens += cached
         worker = call.legs[0].worker
         worker.prompt_tokens += prompt
         worker.cached_tokens += cached
@@ -69,10 +76,11 @@ class Sink(ABC):
             if (steps := generated / samples - at_once) >= 1:
                 observer.between_tokens((last_heard - began) / steps)
 
-    def take_new_tokens(self) -> int:
-        new = max(0, self._generated() - self._counted)
-        self._counted += new
-        return new
+    def count_new_tokens(self) -> None:
+        if (new := self._generated() - self._counted) > 0:
+            self._counted += new
+            self.reply.usage.completion_tokens += new
+            self.reply.observer.tokens(self.reply.usage.model, 0, 0, new)
 
     @abstractmethod
     def _generated(self) -> int:

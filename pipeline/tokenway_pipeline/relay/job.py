@@ -24,10 +24,13 @@ from tokenway_pipeline.processing.sink import Sink
 from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
 from tokenway_pipeline.relay.sink import RelayLeg, RelaySink
 from tokenway_pipeline.selection.placement import Placement
+from tokenway_pipeline.traffic.usage import Demand
 
 _ID_FIELDS = ("input_ids", "prompt", "token_ids")
 # In the order in which a chat template writes them.
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "text", "prompt", "input", "query")
+_LENGTH_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
+_BYTES_PER_TOKEN = 4  # of packed ids, and about that of text
 _INLINE_MEDIA = re.compile(rb";base64,")
 _QUOTE = re.compile(rb'"')
 # Millions of tokens. What follows in a field is not compared with the workers' caches.
@@ -69,6 +72,11 @@ class RelayJob(Relay):
             return [worker for worker in kept if name in worker.profile.model_names] or kept
         return kept
 
+    def demand(self) -> Demand:
+        prompt = self.long_prompt or prompt_bytes(self.fields, self.rules)
+        most = 0 if self.embeds else _max_new_tokens(self.fields)
+        return Demand(len(prompt) // _BYTES_PER_TOKEN, self.count or 1, most)
+
     def prefix(self) -> tuple[Cursor, bytes]:
         fields = self.fields
         # A batch is compared as a whole, so its adapters count as one.
@@ -90,6 +98,15 @@ class RelayJob(Relay):
 def prompt_bytes(fields: Fields, rules: RelayRules) -> bytes:
     """What stands for the prompt in the workers' caches."""
     return _ids(fields.raw) or rules.lasting_text(_text(fields.raw))
+
+
+def _max_new_tokens(fields: Fields) -> int | None:
+    params = fields["sampling_params"]
+    for name in _LENGTH_FIELDS:
+        most = params.get(name) if isinstance(params, dict) else fields[name]
+        if isinstance(most, int) and most >= 0:
+            return most
+    return None
 
 
 def _ids(fields: Mapping[str, Raw]) -> bytes:

@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterable
 from typing import Literal, Protocol, Self, TypeVar
 
+from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.fleet import Fleet
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.traffic.admission import Admission
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
+from tokenway_pipeline.traffic.limits import Charge, Limits
+from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.traffic.usage import Usage
 
 T = TypeVar("T")
 # Hears the id that was aborted, or None for the whole request.
@@ -50,6 +53,7 @@ class Ticket:
         "_alias",
         "_ids",
         "_request_id",
+        "charge",
         "has_run",
         "is_admitted",
         "listeners",
@@ -57,14 +61,17 @@ class Ticket:
         "retraction",
         "tenant",
         "traffic",
+        "usage",
     )
 
     def __init__(
-        self, traffic: "Traffic", observer: Observer, tenant: Tenant = DEFAULT_TENANT
+        self, traffic: "Traffic", observer: Observer, tenant: Tenant, usage: Usage
     ) -> None:
         self.traffic = traffic
         self.observer = observer
         self.tenant = tenant
+        self.usage = usage
+        self.charge: Charge | None = None  # if its tenant has limits
         self.is_admitted = False
         self.has_run = False  # whether a worker has had any of it
         self.retraction: Literal["retracted", "aborted"] | None = None  # what the last one did
@@ -80,8 +87,11 @@ class Ticket:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object = None, error: object = None, *_: object) -> None:
         traffic = self.traffic
+        self.usage.has_failed = error is not None and isinstance(error, TokenwayError)
+        if self.charge is not None:
+            self.charge.close()
         if self.is_admitted:
             traffic.admission.leave()
         traffic.tickets.discard(self)
@@ -145,6 +155,7 @@ class Ticket:
 class Traffic:
     def __init__(self, admission: Admission, fleet: Fleet) -> None:
         self.admission = admission
+        self.limits = Limits()
         self._fleet = fleet
         self.tickets: set[Ticket] = set()
         self.unnamed: set[Ticket] = set()  # whose bodies have not been read yet
@@ -156,10 +167,12 @@ class Traffic:
         self._flowing = asyncio.Event()
         self._flowing.set()
 
-    async def admit(self, observer: Observer, tenant: Tenant = DEFAULT_TENANT) -> Ticket:
+    async def admit(self, observer: Observer, tenant: Tenant, usage: Usage) -> Ticket:
         """A request that is aborted while it waits goes on without a place, to get its reply."""
-        ticket = Ticket(self, observer, tenant)
+        ticket = Ticket(self, observer, tenant, usage)
         try:
+            if tenant.max_concurrent_requests is not None or tenant.tokens_per_minute is not None:
+                ticket.charge = self.limits.enter(tenant, usage)
             # While weights are updated, the workers may all be unregistered.
             if self.paused and not self._fleet.pools:
                 await ticket.unless_aborted(self.until_resumed())

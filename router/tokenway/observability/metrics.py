@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
 from tokenway.fleet.registry import Registry
 from tokenway.observability.collectors import Counter, Histogram, TrafficReadings, WorkerReadings
-from tokenway_pipeline.ports.observer import Generating
 from tokenway_pipeline.run import Pipeline
 from tokenway_pipeline.sessions.records import Reason
 
@@ -20,7 +19,7 @@ _LAG_PROBE_SECONDS = 0.25
 
 class Metrics:
     def __init__(self, fleet: Registry, pipeline: Pipeline) -> None:
-        self.generating: set[Generating] = set()
+        self._traffic = pipeline.traffic
         self.of_all_processes: Callable[[], Awaitable[list[Metric]]] | None = None
         self.requests = Counter(
             "tokenway_requests",
@@ -97,7 +96,8 @@ class Metrics:
 
     def collect(self) -> list[Metric]:
         """This process's own."""
-        self.tokens.counts["completion"] += sum(job.take_new_tokens() for job in self.generating)
+        for ticket in self._traffic.tickets:
+            ticket.usage.catch_up()
         return list(self._registry.collect())
 
     async def watch_event_loop(self) -> None:

@@ -10,7 +10,6 @@ class RouteObserver:
     trace_id: str | None = None
 
     def __init__(self, metrics: Metrics, route: str) -> None:
-        self.generating = metrics.generating
         self._metrics = metrics
         self._route = name = route
         self._requests = metrics.requests.counts
@@ -39,7 +38,7 @@ class RouteObserver:
     def between_tokens(self, seconds: float) -> None:
         self._metrics.between_tokens.series[self._route].observe(seconds)
 
-    def tokens(self, prompt: int, cached: int, completion: int) -> None:
+    def tokens(self, model: str, prompt: int, cached: int, completion: int) -> None:
         tokens = self._tokens
         tokens["prompt"] += prompt
         tokens["cached"] += cached
