@@ -84,7 +84,7 @@ class Metrics:
         self._lag = Histogram(
             "tokenway_event_loop_lag_seconds", "How late a timer fires.", None, _GAP_BUCKETS
         )
-        registry = self._registry = CollectorRegistry()
+        registry = self.collectors = CollectorRegistry()
         ProcessCollector(registry=registry)
         own = [value for value in vars(self).values() if isinstance(value, Counter | Histogram)]
         for collector in (*own, WorkerReadings(fleet), TrafficReadings(pipeline)):
@@ -98,7 +98,7 @@ class Metrics:
         """This process's own."""
         for ticket in self._traffic.tickets:
             ticket.usage.catch_up()
-        return list(self._registry.collect())
+        return list(self.collectors.collect())
 
     async def watch_event_loop(self) -> None:
         lag = self._lag.series[""]
