@@ -20,6 +20,7 @@ from tokenway_pipeline.ports.client import Client
 from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.preparation.prepared import Request
 from tokenway_pipeline.run import Pipeline
+from tokenway_pipeline.traffic.tenants import Tenant
 
 Response_co = TypeVar("Response_co", covariant=True)
 
@@ -91,7 +92,7 @@ class InferenceRoute:
         self._tracing = tracing
         self._settings = settings
 
-    async def answer(self, client: Exchange[Response]) -> Response:
+    async def answer(self, client: Exchange[Response], tenant: Tenant) -> Response:
         """Cancel this call when the client hangs up."""
         arrived, log_id, observer = perf_counter(), request_id(client.headers), self._observer
         if self._tracing is not None:
@@ -100,7 +101,7 @@ class InferenceRoute:
         self._exchanges.clients.add(client)
         status = _CLIENT_HUNG_UP
         try:
-            error = await self._run(client, observer, arrived, log_id)
+            error = await self._run(client, tenant, observer, arrived, log_id)
             response = await client.respond(error)
             status = client.status if error is None else error.status
             return response
@@ -114,13 +115,20 @@ class InferenceRoute:
                 request_logger.info("%s %d in %.3f s", self._route, status, seconds, extra=fields)
 
     async def _run(
-        self, client: Exchange[Response], observer: Observer, arrived: float, log_id: str
+        self,
+        client: Exchange[Response],
+        tenant: Tenant,
+        observer: Observer,
+        arrived: float,
+        log_id: str,
     ) -> TokenwayError | None:
         if self._exchanges.draining:
             return TokenwayError(503, "the router is shutting down", code="shutting_down")
         try:
             body = await client.read(self._exchanges.uploads)
-            request = Request(client.dialect, body, client.headers, arrived, log_id, self._settings)
+            request = Request(
+                client.dialect, body, client.headers, arrived, log_id, self._settings, tenant
+            )
             await self._pipeline.run(request, client, observer)
         except TokenwayError as error:
             if isinstance(error, WorkerError) and error.status >= 500:

@@ -1,5 +1,6 @@
 """What answers the routes. The HTTP server and the gRPC door share it."""
 
+from tokenway.api.access import Tenants
 from tokenway.api.exchanges import InferenceRoute, OpenExchanges
 from tokenway.api.http.controls import ControlRoutes
 from tokenway.api.http.sessions import SessionRoutes
@@ -32,7 +33,9 @@ class Handlers:
         exchanges: OpenExchanges,
         tracing: Tracing | None,
         store: Store,
+        tenants: Tenants,
     ) -> None:
+        self.tenants = tenants
         self.peers = sync.peers
         self.uploads = exchanges.uploads
         kept = ResponseStore(

@@ -1,10 +1,12 @@
 """Keys and certificates, towards clients and towards workers."""
 
+import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenway.config.options import ConfigError, option
+from tokenway.config.tenants import TenantList, read_tenants
 
 ACCESS = "Access"
 
@@ -41,6 +43,16 @@ class AccessFlags:
     admin_api_key: str | None = option(
         None, ACCESS, "key for the admin routes; else --api-key", secret=True
     )
+    tenants_file: str | None = option(
+        None, ACCESS, "a YAML list of tenants, with their keys and limits", metavar="FILE"
+    )
+    tenant_api_keys: list[str] = option(
+        [], ACCESS, "a tenant's key", flag="tenant_api_key", secret=True, metavar="NAME:KEY"
+    )
+    trust_tenant_header: bool = option(
+        False, ACCESS, "where clients have no keys, let a gateway's header name the tenant"
+    )
+    tenant_header_name: str = option("x-smg-tenant-id", ACCESS, "that header", metavar="NAME")
     worker_api_key: str | None = option(None, ACCESS, "key to send to workers", secret=True)
     worker_admin_api_key: str | None = option(
         None, ACCESS, "key for the HTTP workers' aborts, flushes and weight updates", secret=True
@@ -69,12 +81,21 @@ class AccessFlags:
                 raise ConfigError(
                     f"--{flag} must be printable ASCII, not empty, with no outer space"
                 )
+        if not re.fullmatch(r"[A-Za-z0-9_.-]+", self.tenant_header_name):
+            raise ConfigError("--tenant-header-name must be the name of a header")
+        self.read_tenants()
         try:
             if self.ca_cert_paths or self.client_cert_path or self.client_key_path:
                 self.worker_tls().context()
         except (OSError, ValueError) as error:
             flags = "--ca-cert-paths, --client-cert-path, --client-key-path"
             raise ConfigError(f"{flags}: {error}") from None
+
+    def read_tenants(self) -> TenantList:
+        """Reads the file anew at each call."""
+        return read_tenants(
+            self.tenants_file, self.tenant_api_keys, self.api_key, self.admin_api_key
+        )
 
     def server_tls(self) -> ssl.SSLContext | None:
         if not self.server_cert_path and not self.server_key_path:

@@ -24,10 +24,12 @@ def option(
 ) -> T:
     """A field with a flag. `parsing` goes to argparse, over what the default's type implies."""
     metadata = {"group": group, "help": help, "flag": flag, "secret": secret, "parsing": parsing}
+    shown = not secret  # Trainers log their router's settings.
     if isinstance(default, list | dict):
-        return cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
-    # Trainers log their router's settings.
-    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
+        return cast(
+            T, dataclasses.field(default_factory=default.copy, metadata=metadata, repr=shown)
+        )
+    return dataclasses.field(default=default, metadata=metadata, repr=shown)
 
 
 def add_flags(

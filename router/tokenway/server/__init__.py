@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import uvloop
 
-from tokenway.api.access import warn_if_exposed
+from tokenway.api.access import Tenants, warn_of_access
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.handlers import Handlers
 from tokenway.api.http.listening import listen, log_ports
@@ -76,7 +76,8 @@ async def open_router(
     """Serves in this process. It has a `parent` if it is one of several."""
     config.check()
     selector, tls, limits = make_selector(config), config.server_tls(), config.client_limits()
-    warn_if_exposed(config)
+    tenants = Tenants(config)
+    warn_of_access(config, tenants)
     async with AsyncExitStack() as stack:
         peers = parent.peers if parent else await stack.enter_async_context(open_peers(config))
         shared_by = peers.bus.router if parent else None
@@ -102,7 +103,7 @@ async def open_router(
             report_to_parent(metrics, peers)
         metrics_url = None if parent else await serve_metrics(config, metrics.gather, peers, stack)
         handlers = Handlers(
-            config, pipeline, registry_sync, registry, metrics, exchanges, tracing, store
+            config, pipeline, registry_sync, registry, metrics, exchanges, tracing, store, tenants
         )
         app = make_app(config, handlers)
         if is_linked:

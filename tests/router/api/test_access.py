@@ -8,7 +8,7 @@ import trustme
 from tests.support.clusters import CHAT
 from tests.support.scripted_worker import scripted_worker
 from tests.support.simulators import Fault, simulator
-from tokenway.api.access import warn_if_exposed
+from tokenway.api.access import Tenants, warn_of_access
 from tokenway.config import RouterConfig
 
 SHORT = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
@@ -81,7 +81,8 @@ async def test_a_key_meant_for_the_router_stays_there(start, flags, sent):
     [({"host": "0.0.0.0"}, True), ({"host": "0.0.0.0", "admin_api_key": "k"}, False), ({}, False)],
 )
 def test_open_admin_routes_on_a_public_address_are_warned_of(caplog, flags, warns):
-    warn_if_exposed(RouterConfig(**flags))
+    config = RouterConfig(**flags)
+    warn_of_access(config, Tenants(config))
     assert ("--admin-api-key" in caplog.text) == warns
 
 

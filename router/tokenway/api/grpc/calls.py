@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import grpc
@@ -10,7 +10,6 @@ import msgspec
 from grpc import StatusCode
 from multidict import CIMultiDict
 
-from tokenway.api.access import check_key
 from tokenway.api.uploads import Uploads
 from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
 from tokenway_pipeline.base.errors import RelayedError, TokenwayError
@@ -99,10 +98,13 @@ async def read_request(context: Context, uploads: Uploads) -> bytes:
     return data
 
 
-Method = Callable[[Context, Mapping[str, str]], Awaitable[None]]
+Caller = TypeVar("Caller")
 
 
-def guarded(method: Method, key: str | None) -> "grpc.RpcMethodHandler[bytes, bytes]":
+def guarded(
+    method: Callable[[Context, Mapping[str, str], Caller], Awaitable[None]],
+    check: Callable[[Mapping[str, str]], Caller],
+) -> "grpc.RpcMethodHandler[bytes, bytes]":
     """Every method streams both ways, which looks the same on the wire as one message each way.
 
     gRPC then calls it before the request has arrived, so none is read without the key.
@@ -111,9 +113,7 @@ def guarded(method: Method, key: str | None) -> "grpc.RpcMethodHandler[bytes, by
     async def check_then_run(_requests: object, context: Context) -> None:
         headers = read_headers(context)
         try:
-            if key:
-                check_key(headers, key)
-            await method(context, headers)
+            await method(context, headers, check(headers))
         except TokenwayError as error:
             await context.send_initial_metadata([(REQUEST_ID_HEADER.lower(), request_id(headers))])
             fail(context, error)

@@ -24,6 +24,7 @@ from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.openai.chat import ChatDialect
 from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
+from tokenway_pipeline.traffic.tenants import Tenant
 
 # For the statuses of the calls that have just ended.
 _FAREWELL_SECONDS = 0.5
@@ -45,9 +46,9 @@ async def listen_grpc(
         )
     except OSError as error:
         raise ConfigError(f"--grpc-port: {error}") from None
-    add_inference(server, handlers, config)
+    add_inference(server, handlers)
     add_health(server, handlers.status.is_ready)
-    add_reflection(server, config.api_key)
+    add_reflection(server, handlers.tenants)
     await server.start()
     try:
         yield port
@@ -70,12 +71,14 @@ _MIRRORED: Mapping[str, tuple[str, type[Message]]] = {
 }
 
 
-def add_inference(server: grpc.aio.Server, handlers: Handlers, config: RouterConfig) -> None:
-    async def infer(name: str, stream: bool, context: Context, headers: Mapping[str, str]) -> None:
+def add_inference(server: grpc.aio.Server, handlers: Handlers) -> None:
+    async def infer(
+        name: str, stream: bool, context: Context, headers: Mapping[str, str], tenant: Tenant
+    ) -> None:
         path, kind = _MIRRORED[name]
         client = GrpcExchange(context, headers, MessageDialect(DIALECTS[path], kind, stream=stream))
         try:
-            await handlers.inference[path].answer(client)
+            await handlers.inference[path].answer(client, tenant)
         except asyncio.CancelledError:
             if not client.is_cut_off:
                 raise
@@ -85,7 +88,7 @@ def add_inference(server: grpc.aio.Server, handlers: Handlers, config: RouterCon
         finally:
             client.close()
 
-    async def abort(context: Context, _: Mapping[str, str]) -> None:
+    async def abort(context: Context, *_: object) -> None:
         request = parse_request(await read_request(context, handlers.uploads), pb.AbortRequest)
         body = AbortBody(
             rid=request.rid, rid_prefix=request.rid_prefix, abort_all=request.abort_all
@@ -96,8 +99,8 @@ def add_inference(server: grpc.aio.Server, handlers: Handlers, config: RouterCon
             raise TokenwayError(504, "; ".join(names), code="unconfirmed")
         await context.write(pb.AbortReply(aborted=outcome.aborted).SerializeToString())
 
-    methods = {"Abort": guarded(abort, config.admin_api_key or config.api_key)}
+    methods = {"Abort": guarded(abort, handlers.tenants.check_admin)}
     for name in _MIRRORED:
-        methods[name] = guarded(partial(infer, name, False), config.api_key)
-        methods[f"{name}Stream"] = guarded(partial(infer, name, True), config.api_key)
+        methods[name] = guarded(partial(infer, name, False), handlers.tenants.identify)
+        methods[f"{name}Stream"] = guarded(partial(infer, name, True), handlers.tenants.identify)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])

@@ -1,7 +1,7 @@
 """gRPC's own health and reflection services."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -9,6 +9,7 @@ from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from tokenway.api.access import Tenants
 from tokenway.api.grpc.calls import Context, guarded
 from tokenway.api.grpc.parsing import parse_request
 from tokenway.v1 import inference_pb2 as pb
@@ -30,15 +31,15 @@ def add_health(server: grpc.aio.Server, is_ready: Callable[[], bool]) -> None:
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_HEALTH, methods)])
 
 
-def add_reflection(server: grpc.aio.Server, key: str | None) -> None:
+def add_reflection(server: grpc.aio.Server, tenants: Tenants) -> None:
     servicer = reflection.aio.ReflectionServicer([SERVICE, _HEALTH, reflection.SERVICE_NAME])
 
-    async def reflect(context: Context, _: Mapping[str, str]) -> None:
+    async def reflect(context: Context, *_: object) -> None:
         responses: Any = servicer.ServerReflectionInfo(_requests(context), context)
         async for response in responses:
             await context.write(response.SerializeToString())
 
-    methods = {"ServerReflectionInfo": guarded(reflect, key)}
+    methods = {"ServerReflectionInfo": guarded(reflect, tenants.identify)}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(name, methods) for name in _REFLECTIONS]
     )

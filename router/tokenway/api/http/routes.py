@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tokenway.api.access import guarded
+from tokenway.api.access import TenantHandler, for_admin, for_tenants
 from tokenway.api.handlers import Handlers
 from tokenway.api.http.bodies import (
     UPLOADS,
@@ -24,6 +24,7 @@ from tokenway.api.warnings import WARNING_HEADER
 from tokenway.config import RouterConfig
 from tokenway.peers import Peers
 from tokenway_pipeline.dialects.dialect import Dialect
+from tokenway_pipeline.traffic.tenants import Tenant
 
 Routes = list[tuple[str, str, Handler]]
 
@@ -31,16 +32,16 @@ Routes = list[tuple[str, str, Handler]]
 class Group(NamedTuple):
     name: str
     routes: Routes
-    key: str | None
+    needs_key: bool
 
 
 def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
     status, workers, controls = handlers.status, handlers.workers, handlers.controls
 
-    async def openapi(_: web.Request) -> web.Response:
+    async def openapi(_: web.Request, tenant: Tenant) -> web.Response:
         from tokenway.api.http.openapi import describe
 
-        listed = [(m, path, g.name, bool(g.key)) for g in groups for m, path, _ in g.routes]
+        listed = [(m, path, g.name, g.needs_key) for g in groups for m, path, _ in g.routes]
         return json_response(describe((("GET", "/", "probes", False), *listed)))
 
     probes: Routes = [
@@ -49,18 +50,18 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         ("GET", "/readiness", status.readiness),
         ("GET", "/health_generate", status.readiness),
     ]
-    serving: Routes = [
+    serving: list[tuple[str, str, TenantHandler]] = [
         *(
             ("POST", path, _inference(dialect, handlers))
             for path, dialect in handlers.dialects.items()
         ),
-        ("GET", "/v1/responses/{id}", handlers.responses.get),
-        ("DELETE", "/v1/responses/{id}", handlers.responses.delete),
-        ("GET", "/v1/responses/{id}/input_items", handlers.responses.input_items),
-        ("GET", "/v1/models", status.models),
-        ("GET", "/v1/models/{name:.+}", status.model),
-        ("GET", "/get_model_info", status.model_info),
-        ("GET", "/model_info", status.model_info),
+        ("GET", "/v1/responses/{id}", _alike(handlers.responses.get)),
+        ("DELETE", "/v1/responses/{id}", _alike(handlers.responses.delete)),
+        ("GET", "/v1/responses/{id}/input_items", _alike(handlers.responses.input_items)),
+        ("GET", "/v1/models", _alike(status.models)),
+        ("GET", "/v1/models/{name:.+}", _alike(status.model)),
+        ("GET", "/get_model_info", _alike(status.model_info)),
+        ("GET", "/model_info", _alike(status.model_info)),
         ("GET", "/openapi.json", openapi),
     ]
     admin: Routes = [
@@ -105,29 +106,35 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         ("GET", SESSION + "/trajectories", sessions.trajectories),
         ("POST", SESSION + "/samples", sessions.samples),
     ]
+    tenants = handlers.tenants
+    for_clients = [(method, path, for_tenants(run, tenants)) for method, path, run in serving]
+    admin = [(method, path, for_admin(run, tenants)) for method, path, run in admin]
     groups = [
-        Group("probes", probes, None),
-        Group("serving", serving, config.api_key),
-        Group("admin", admin, config.admin_api_key or config.api_key),
+        Group("probes", probes, False),
+        Group("serving", for_clients, tenants.need_keys),
+        Group("admin", admin, tenants.guard_admin),
     ]
     return groups
 
 
-def _inference(dialect: Dialect[Any], handlers: Handlers) -> Handler:
+def _alike(handler: Handler) -> TenantHandler:
+    async def handle(request: web.Request, tenant: Tenant) -> web.StreamResponse:
+        return await handler(request)
+
+    return handle
+
+
+def _inference(dialect: Dialect[Any], handlers: Handlers) -> TenantHandler:
     inference, batch = handlers.inference[dialect.path], WriteBatch()
 
-    async def handle(request: web.Request) -> web.StreamResponse:
-        return await inference.answer(HttpExchange(request, dialect, batch))
+    async def handle(request: web.Request, tenant: Tenant) -> web.StreamResponse:
+        return await inference.answer(HttpExchange(request, dialect, batch), tenant)
 
     return handle
 
 
 def make_app(config: RouterConfig, handlers: Handlers) -> web.Application:
-    routes = [
-        (method, path, guarded(handler, group.key))
-        for group in route_groups(config, handlers)
-        for method, path, handler in group.routes
-    ]
+    routes = [route for group in route_groups(config, handlers) for route in group.routes]
     # Anthropic's clients add /v1 to a session's base URL, which has it already.
     routes += [
         (method, path.replace("/v1/", "/v1/v1/"), handler)

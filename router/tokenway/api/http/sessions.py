@@ -4,8 +4,8 @@ import asyncio
 from typing import Any, Literal
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
+from tokenway.api.access import TenantHandler
 from tokenway.api.exchanges import InferenceRoute
 from tokenway.api.http.bodies import json_response, read_body, read_bytes
 from tokenway.api.http.controls import AbortBody, ControlRoutes
@@ -29,6 +29,7 @@ from tokenway_pipeline.sessions.trajectories import (
     summarize,
 )
 from tokenway_pipeline.sessions.turns import SessionDialect, turn_alias
+from tokenway_pipeline.traffic.tenants import Tenant
 
 SESSION = "/sessions/{session_id}"
 AGENT_PATHS = (
@@ -121,21 +122,21 @@ class SessionRoutes:
         outcome = await self._controls.abort_some(AbortBody(rid=turn_alias(session_id)))
         return {"session_id": session_id, "deleted": True, "aborted_turns": outcome.aborted}
 
-    def turn(self, api: Dialect[Any], inference: InferenceRoute) -> Handler:
+    def turn(self, api: Dialect[Any], inference: InferenceRoute) -> TenantHandler:
         batch = WriteBatch()
 
-        async def handle(request: web.Request) -> web.StreamResponse:
+        async def handle(request: web.Request, tenant: Tenant) -> web.StreamResponse:
             dialect = SessionDialect(api, self.sessions, _id_in(request))
-            return await inference.answer(HttpExchange(request, dialect, batch))
+            return await inference.answer(HttpExchange(request, dialect, batch), tenant)
 
         return handle
 
-    def within(self, handler: Handler) -> Handler:
+    def within(self, handler: TenantHandler) -> TenantHandler:
         """For a route that answers as it does outside a session."""
 
-        async def handle(request: web.Request) -> web.StreamResponse:
+        async def handle(request: web.Request, tenant: Tenant) -> web.StreamResponse:
             await self.sessions.load(_id_in(request))
-            return await handler(request)
+            return await handler(request, tenant)
 
         return handle
 

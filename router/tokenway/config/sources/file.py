@@ -21,39 +21,43 @@ _DEEPEST = 4
 
 
 def read_file(path: str) -> Iterator[RawSetting]:
-    for document in _documents(path, _read_text(path)):
-        if isinstance(document, yaml.ScalarNode) and not document.value:
-            continue
+    for document in read_documents(path, "--config", "a file with no settings needs a comment"):
         if not isinstance(document, yaml.MappingNode):
-            raise ConfigError(f"{_place(path, document)}: write a setting as `name: value`")
+            raise ConfigError(f"{place_of(path, document)}: write a setting as `name: value`")
         for key, node in document.value:
-            place = _place(path, key)
+            place = place_of(path, key)
             if not isinstance(key, yaml.ScalarNode):
                 raise ConfigError(f"{place}: write a setting as `name: value`")
             is_bare = isinstance(node, yaml.ScalarNode) and node.style is None
             if is_bare and key.end_mark.line == node.start_mark.line < node.end_mark.line:
                 raise ConfigError(f"{place}: the value runs on into the indented line below it")
-            yield RawSetting(key.value, _value(node, path), place=place)
+            yield RawSetting(key.value, value_of(node, path), place=place)
 
 
-def _read_text(path: str) -> str:
+def read_documents(path: str, flag: str, if_empty: str) -> list[yaml.Node]:
+    """Those that hold anything. An empty file is refused, since it may be half written."""
+    text = _read_text(path, flag)
+    if not text.strip():
+        raise ConfigError(f"{flag}: {path!r} is empty; {if_empty}")
+    return [document for document in _compose(path, text) if document.value != ""]
+
+
+def _read_text(path: str, flag: str) -> str:
     try:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
-        raise ConfigError(f"--config: cannot read {path!r}: {error.strerror}") from None
+        raise ConfigError(f"{flag}: cannot read {path!r}: {error.strerror}") from None
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: save the file as UTF-8") from None
-    if not text.strip():
-        raise ConfigError(f"--config: {path!r} is empty; a file with no settings needs a comment")
     # YAML forbids a tab in most places where editors, and JSON, put one.
     return re.sub("[\t\xa0]", " ", text)
 
 
-def _documents(path: str, text: str) -> list[yaml.Node]:
+def _compose(path: str, text: str) -> list[yaml.Node]:
     try:
         return list(yaml.compose_all(text, yaml.BaseLoader))
     except yaml.MarkedYAMLError as error:
@@ -67,21 +71,21 @@ def _documents(path: str, text: str) -> list[yaml.Node]:
         raise ConfigError(f"{path}, line {line}: it holds a control character") from None
 
 
-def _value(node: yaml.Node, path: str, depth: int = 0) -> Value | None:
+def value_of(node: yaml.Node, path: str, depth: int = 0) -> Value | None:
     if node.tag not in _UNTAGGED:
-        raise ConfigError(f"{_place(path, node)}: a value that starts with `!` needs quotes")
+        raise ConfigError(f"{place_of(path, node)}: a value that starts with `!` needs quotes")
     if isinstance(node, yaml.ScalarNode):
         if node.style is None and node.value in _NULLS:
             return None
         # JSON escapes a character past U+FFFF as two halves, which YAML leaves apart.
         return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if depth == _DEEPEST:
-        raise ConfigError(f"{_place(path, node)}: no setting is nested as deep as this")
+        raise ConfigError(f"{place_of(path, node)}: no setting is nested as deep as this")
     if isinstance(node, yaml.SequenceNode):
-        items = (_value(item, path, depth + 1) for item in node.value)
+        items = (value_of(item, path, depth + 1) for item in node.value)
         return [item for item in items if item is not None]
-    return {str(key.value): _value(item, path, depth + 1) or "" for key, item in node.value}
+    return {str(key.value): value_of(item, path, depth + 1) or "" for key, item in node.value}
 
 
-def _place(path: str, node: yaml.Node) -> str:
+def place_of(path: str, node: yaml.Node) -> str:
     return f"{path}, line {node.start_mark.line + 1}"

@@ -54,9 +54,7 @@ REFUSED = {
         "Give `--max-concurrent-requests` and `--queue-size`"
     ),
     "control-plane-* jwt-*": "Give `--admin-api-key`, or check tokens at the ingress",
-    "tenant-* trust-tenant-header priority-scheduler-*": (
-        "There are no tenants: put a gateway in front"
-    ),
+    "tenant-rate-limit-* priority-scheduler-*": "Give limits and priorities in `--tenants-file`",
     "history-* oracle-* postgres-* redis-* schema-config storage-* max-background-responses": (
         "Give `--state-dir`, `--state-url` or `--disable-response-store`"
     ),
