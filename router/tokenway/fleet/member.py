@@ -14,6 +14,14 @@ from tokenway_pipeline.fleet.cache import DEFAULT_CAPACITY
 from tokenway_pipeline.fleet.features import SINGLE_WORKER_FEATURES
 
 
+def worker_id(id_or_url: str) -> str:
+    """Made from the address, so that every process and replica gives a worker the same one."""
+    try:
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, str(Address.parse(id_or_url))))
+    except ValueError:
+        return id_or_url
+
+
 @dataclass(slots=True, eq=False)
 class Member:
     """The router's side of an engine process. The pipeline sees only `targets`."""
@@ -38,8 +46,7 @@ class Member:
 
     @property
     def id(self) -> str:
-        """Made from its address, so that every process and replica gives it the same one."""
-        return str(uuid.uuid5(uuid.NAMESPACE_URL, str(self.address)))
+        return worker_id(str(self.address))
 
     @property
     def http_address(self) -> Address | None:

@@ -11,7 +11,7 @@ from tokenway.backends.address import Address
 from tokenway.backends.connect import Connection
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
-from tokenway.fleet.member import Member
+from tokenway.fleet.member import Member, worker_id
 from tokenway.fleet.model_files import ModelFileCache, ModelFiles
 from tokenway.fleet.models import NameHistory, settle_model
 from tokenway.fleet.monitor import Monitor
@@ -70,6 +70,11 @@ class Registry:
     def members(self) -> list[Member]:
         return list(self._members.values())
 
+    @property
+    def removed(self) -> list[Member]:
+        """Those that are still finishing their requests."""
+        return [m for m in self._tasks if self._members.get(m.address) is not m]
+
     def is_ready(self) -> bool:
         """Failed requests do not count: only a request can restore the worker that they ejected,
         and an unready router gets none."""
@@ -89,13 +94,7 @@ class Registry:
             return next((member for member in self.members if member.id == id_or_url), None)
 
     def find_removed(self, id_or_url: str) -> list[Member]:
-        """Those that are still finishing their requests."""
-        removed = [m for m in self._tasks if self._members.get(m.address) is not m]
-        try:
-            address = Address.parse(id_or_url)
-        except ValueError:
-            return [member for member in removed if member.id == id_or_url]
-        return [member for member in removed if member.address == address]
+        return [member for member in self.removed if member.id == worker_id(id_or_url)]
 
     def add(
         self, url: str, role: Role, bootstrap_port: int | None, api_key: str | None = None

@@ -84,6 +84,7 @@ class Method(StrEnum):
     COPY_STATE = "ledger"
     AWAIT_WORKER = "reach"
     MOVE_REQUESTS = "move_requests"
+    LIST_DRAINING = "draining"
     LIST_ROUTABLE = "routable"
     SEND_ESTIMATES = "teach"
     IS_READY = "ready"

@@ -60,11 +60,13 @@ class Rpc:
             raise TimeoutError
         return answers.get(peer)
 
-    async def notify(self, name: Method, *arguments: object, seconds: float) -> set[str]:
-        """Calls every peer. Gives those that are still awaited after that time."""
+    async def call_within(
+        self, seconds: float, name: Method, *arguments: object
+    ) -> tuple[dict[str, Any], set[str]]:
+        """Calls every peer. Gives the answers, and the peers that are still awaited by then."""
         with self._asking(name, arguments, "") as pending, suppress(TimeoutError):
             await asyncio.wait_for(pending.complete.wait(), seconds)
-        return pending.awaited
+        return pending.answers, pending.awaited
 
     @contextmanager
     def _asking(self, name: Method, arguments: Iterable[object], to: str) -> Iterator[_PendingCall]:

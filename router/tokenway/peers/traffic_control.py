@@ -105,7 +105,7 @@ class TrafficControl:
         return failures + self._with_silent([*(f for found in theirs for f in found), *late])
 
     async def _tell_all(self, method: Method, *arguments: object) -> Failures:
-        silent = await self._peers.rpc.notify(method, *arguments, seconds=_ANSWER_SECONDS)
+        _, silent = await self._peers.rpc.call_within(_ANSWER_SECONDS, method, *arguments)
         return self._with_silent(map(silent_process, silent))
 
     def _with_silent(self, failures: Iterable[dict[str, Any]]) -> Failures:

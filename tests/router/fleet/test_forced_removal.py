@@ -49,3 +49,16 @@ async def test_the_last_workers_requests_end_and_mistakes_are_named(start):
     assert (await cluster.call("DELETE", "/workers/nobody?force=true")).status == 404
     await cluster.call("DELETE", path + "?force=true")
     assert (await asking).status == 503
+
+
+async def test_a_worker_that_is_added_again_no_longer_shows_as_draining(start):
+    cluster = await start(sim={"faults": [Fault("hang")]})
+    asking = asyncio.create_task(cluster.post("/generate", BODY))
+    await cluster.worker.until_running()
+    path = path_of(cluster, cluster.worker)
+    await cluster.call("DELETE", path)
+    assert (await cluster.get(path)).json["is_draining"]
+    await cluster.whole("/workers", {"url": cluster.worker.url})
+    assert not (await cluster.get(path)).json["is_draining"]
+    assert (await cluster.get("/workers")).json["draining"] == []
+    asking.cancel()

@@ -61,6 +61,31 @@ async def share_aborts_and_loads(one, other, workers):
     await until(lambda: not any(worker.running for worker in workers))
 
 
+async def share_a_drain(one, other, workers):
+    kept, left = workers
+    path = "/workers/" + quote(left.url, safe="")
+    await one.calls.whole("/remove_worker", {"url": kept.url})
+    here = await begin(one.waits, workers, rid="here")
+    there = await begin(other.waits, workers, rid="there")
+    await one.calls.whole("/workers", {"url": kept.url})
+    await one.calls.call("DELETE", path)
+    for load, rid, request in (2, "here", here), (1, "there", there):
+        for side in one, other:
+            answer = (await side.calls.get("/workers")).json
+            [row] = answer["draining"]
+            assert (row["url"], row["load"], row["is_draining"]) == (left.url, load, True)
+            assert ([w["url"] for w in answer["workers"]], answer["total"]) == ([kept.url], 1)
+            assert (await side.calls.get("/list_workers")).json == {"urls": [kept.url]}
+            for name in path, "/workers/" + row["id"]:
+                assert (await side.calls.get(name)).json == row
+        await one.calls.whole("/abort_request", {"rid": rid})
+        assert await was_aborted(request)
+    assert (await one.calls.get("/workers")).json["draining"] == []
+    assert (await one.calls.get(path)).status == 404
+    await one.calls.whole("/workers", {"url": left.url})
+    await until(lambda: not any(worker.running for worker in workers))
+
+
 async def share_a_forced_removal(one, other, workers):
     for removed_before in False, True:
         request = await begin(other.waits, workers, rid="moving")

@@ -65,7 +65,7 @@ SAMPLES = [
 ]
 METHODS = (
     "abort abort_all settle resume forget_prefixes ledger reach routable teach ready is_cut_off "
-    "own_metrics all_metrics interrupt continue"
+    "own_metrics all_metrics interrupt continue draining"
 )
 
 

@@ -26,6 +26,7 @@ async def test_two_processes_are_one_router_also_after_one_is_killed(workers):
         one, other = await router.sides()
         await one_router.share_the_worker_list(one, other, workers)
         await one_router.share_aborts_and_loads(one, other, workers)
+        await one_router.share_a_drain(one, other, workers)
         await one_router.share_a_forced_removal(one, other, workers)
         await one_router.share_the_pause(one, other, workers)
         await one_router.share_retractions_and_versions(one, other, workers)
@@ -43,10 +44,12 @@ async def test_two_processes_are_one_router_also_after_one_is_killed(workers):
         other.child.suspend()
         try:
             answer = await one.calls.post("/pause_generation", {"timeout": 0.1})
+            [late] = (await one.calls.get("/workers")).json["failed"]
         finally:
             other.child.resume()
         [failure] = answer.json["failed"]
         assert (answer.status, answer.json["aborted"], "process" in failure) == (504, 0, True)
+        assert late["process"] == failure["process"]
         assert await was_aborted(request)
         assert (await one.calls.whole("/continue_generation", {}))["failed"] == []
 

@@ -189,6 +189,7 @@ async def test_processes_and_replicas_combine_and_a_dead_ones_load_expires(repli
         far, _ = await router.sides()
         await one_router.share_the_worker_list(near, far, workers)
         await one_router.share_aborts_and_loads(near, far, workers)
+        await one_router.share_a_drain(near, far, workers)
         await one_router.share_prefixes(near, far)
         lost = await begin(far.waits, workers)
         await loads_are(near.calls, 1)

@@ -73,7 +73,7 @@ OPERATIONS: dict[str, Operation] = {
     "GET /v1/models/{name}": Operation("One served model"),
     "GET /get_model_info": _MODEL_INFO,
     "GET /model_info": _MODEL_INFO,
-    "GET /workers": Operation("The workers"),
+    "GET /workers": Operation("The workers, and apart from them those that are draining"),
     "POST /workers": _ADD_WORKER,
     "GET /workers/{id}": Operation("One worker, by its id or URL"),
     "DELETE /workers/{id}": Operation(

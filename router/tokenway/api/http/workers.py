@@ -1,6 +1,7 @@
 """The routes that list, add and remove workers."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
@@ -8,7 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from tokenway.api.http.bodies import json_response, read_body
 from tokenway.api.warnings import warning_headers
-from tokenway.fleet.member import Member
+from tokenway.fleet.member import Member, worker_id
 from tokenway.fleet.registry import Registry
 from tokenway.peers import silent_process
 from tokenway.peers.messages import Method
@@ -17,6 +18,9 @@ from tokenway_pipeline.base.errors import FieldError, TokenwayError
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.preparation.schemas import Body, Count
 from tokenway_pipeline.traffic import Traffic
+
+# Trainers list the workers before they abort, so a frozen peer must not hold the list up for long.
+_PEERS_SECONDS = 1.0
 
 
 class WorkerSpec(Body):
@@ -35,16 +39,43 @@ class WorkerRoutes:
         self._startup_timeout = startup_timeout
         self._traffic = traffic
         sync.peers.rpc.register(Method.MOVE_REQUESTS, self._move_requests)
+        sync.peers.rpc.register(Method.LIST_DRAINING, self._own_draining)
 
     async def list(self, _: web.Request) -> web.Response:
+        """Trainers send their calls to all of `workers`, so the draining ones stand apart."""
+        draining, late = await self.draining()
         workers = [describe_worker(member) for member in self._registry.members]
-        return json_response({"workers": workers, "total": len(workers)})
+        listed = {"workers": workers, "total": len(workers), "draining": draining}
+        return json_response(listed | self._unconfirmed(late))
 
     async def list_urls(self, _: web.Request) -> web.Response:
         return json_response({"urls": [member.worker.url for member in self._registry.members]})
 
     async def get(self, request: web.Request) -> web.Response:
-        return json_response(describe_worker(self._find(request.match_info["id"])))
+        id_or_url = request.match_info["id"].rstrip("/")
+        if not self._registry.find(id_or_url):
+            for row in (await self.draining())[0]:
+                if row["id"] == worker_id(id_or_url):
+                    return json_response(row)
+        return json_response(describe_worker(self._find(id_or_url)))
+
+    async def draining(self) -> tuple[Sequence[dict[str, Any]], set[str]]:
+        """The removed workers on which any peer has requests, and the peers that did not say."""
+        theirs, late = await self._sync.peers.rpc.call_within(_PEERS_SECONDS, Method.LIST_DRAINING)
+        merged: dict[str, dict[str, Any]] = {}
+        for rows in (await self._own_draining(), *theirs.values()):
+            for row in rows:
+                merged.setdefault(row["id"], row | {"load": 0})["load"] += row["load"]
+        return [row for row in merged.values() if not self._registry.find(row["url"])], late
+
+    async def _own_draining(self) -> Sequence[dict[str, Any]]:
+        """Peers send each other the result, so its keys keep their names."""
+        removed = {"is_draining": True, "is_healthy": False, "problem": "it was removed"}
+        return [
+            describe_worker(member) | removed | {"load": member.local_load}
+            for member in self._registry.removed
+            if member.local_load
+        ]
 
     async def add(self, request: web.Request) -> web.Response:
         spec, headers = await read_body(request, WorkerSpec)
@@ -82,9 +113,9 @@ class WorkerRoutes:
         removed = {"status": "removed", "id": member.id, "url": member.worker.url}
         return json_response(removed | self._unconfirmed())
 
-    def _unconfirmed(self) -> dict[str, Any]:
-        """They take up the change when they are heard again."""
-        silent = self._sync.peers.bus.silent
+    def _unconfirmed(self, late: Iterable[str] = ()) -> dict[str, Any]:
+        """They take up a change when they are heard again."""
+        silent = sorted({*self._sync.peers.bus.silent, *late})
         return {"failed": [*map(silent_process, silent)]} if silent else {}
 
     async def _remove_by_force(self, id_or_url: str) -> web.Response:
@@ -147,6 +178,7 @@ def describe_worker(member: Member) -> dict[str, Any]:
         "worker_type": worker.role,
         "protocol": member.connection.protocol,
         "is_healthy": worker.healthy,
+        "is_draining": False,
         "load": member.load,
         "model_id": member.pool_name,
         "weight_version": worker.profile.weight_version,
