@@ -17,7 +17,7 @@ class Ask:
     stop: str | None = None
     logprobs: bool = False
     routed_experts: bool = False
-    tools: bool = False
+    tools: tuple[dict[str, Any], ...] = ()
     top_logprobs: int = 0
     history: tuple[str, ...] = ()
     """The earlier messages, the user's and the assistant's in turn."""

@@ -58,10 +58,12 @@ async def start_simulators(workload: Workload, model: Path) -> AsyncIterator[Sim
             router_flags = ["--worker-urls", *urls]
         if versions:
             router_flags += ["--policy", "consistent_hashing"]
+        if workload.chat_template:
+            router_flags += ["--chat-template", str(workload.chat_template)]
         direct = (
             DirectHttpTarget(servers)
             if urls[0].startswith("http")
-            else DirectTarget(servers, model, bootstrap_port)
+            else DirectTarget(servers, model, bootstrap_port, workload.chat_template)
         )
         async with aclosing(direct):
             yield Simulators(servers, direct, [*router_flags, *workload.router_flags], versions)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Literal, Self
 
 from lib.benchmark.exchange import Ask
@@ -111,6 +112,8 @@ class Workload:
     """A pair is a prefill and a decode worker. When pinned, each request names its worker."""
     router_flags: tuple[str, ...] = ()
     """Given to both routers."""
+    chat_template: Path | None = None
+    """In place of the model's own, for the routers and for the replies to expect."""
     warm_up: tuple[float, float] = (1 / 8, 1)
     """Its share of the sessions, and of their output."""
     repeats: bool = False

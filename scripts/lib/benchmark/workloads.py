@@ -4,9 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from lib.benchmark import agent
 from lib.benchmark.exchange import Ask
 from lib.benchmark.traffic import Flow, Prompts, Workload
 from lib.harness.servers import HTTP_WORKER
+
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "search",
+        "description": "Search the documentation.",
+        "parameters": {
+            "type": "object",
+            "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}},
+            "required": ["query"],
+        },
+    },
+}
 
 
 def chat(characters: int = 200, **fields: Any) -> Callable[[Prompts, int], Ask]:
@@ -72,7 +86,7 @@ CPU_WORKLOADS = (
         STREAMS,
         name="stream-parsers",
         title="as `stream`, 80 tokens, with a tool offered and plain text through both parsers",
-        flow=replace(_BRIEF_STREAMS, ask=chat_stream(tools=True)),
+        flow=replace(_BRIEF_STREAMS, ask=chat_stream(tools=(_TOOL,))),
         router_flags=("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"),
     ),
     replace(
@@ -90,6 +104,16 @@ CPU_WORKLOADS = (
         "16 chats of 20 turns at once over 4 workers; a turn adds 900 characters, 16 tokens out",
         Flow(chat(300), sessions=16, output_tokens=16, turns=20),
         workers=((),) * 4,
+    ),
+    Workload(
+        "agent-turn",
+        "4 agents at once, each with its own 20 tools and 15 kB system prompt; "
+        "each of 30 turns adds 2,000 characters, 16 tokens out",
+        agent.AgentFlow(chat(2000), sessions=4, output_tokens=16, turns=30),
+        aim=0.06,
+        workers=(context(32_768),),
+        router_flags=("--tool-call-parser", "qwen"),
+        chat_template=agent.TEMPLATE,
     ),
     Workload(
         "long-prompt",

@@ -18,13 +18,19 @@ from tokenway.backends.address import Endpoint
 from tokenway.backends.transports.http2.transport import Http2Transport
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.tokenizer import Tokenizer
+from tokenway_pipeline.preparation.audit import Audit
+from tokenway_pipeline.preparation.messages import prepare_messages
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"].full_name
 
 
 class DirectTarget:
     def __init__(
-        self, simulators: Sequence[Server], model: Path, bootstrap_port: int | None
+        self,
+        simulators: Sequence[Server],
+        model: Path,
+        bootstrap_port: int | None,
+        chat_template: Path | None = None,
     ) -> None:
         """With a `bootstrap_port`, the simulators are a prefill worker and a decode worker."""
         self._bootstrap_port = bootstrap_port
@@ -33,7 +39,12 @@ class DirectTarget:
         self._turns = cycle(self._transports)
         self._request_numbers = count(1)
         self._tokenizer = Tokenizer.load(model)
-        template = ChatTemplate.find(model, self._tokenizer.named_tokens)
+        named = self._tokenizer.named_tokens
+        template = (
+            ChatTemplate(chat_template.read_text(), named)
+            if chat_template
+            else ChatTemplate.find(model, named)
+        )
         if template is None:
             raise BenchmarkError(f"{model} has no chat template")
         self._template = template
@@ -97,7 +108,8 @@ class DirectTarget:
     def _prompt_ids(self, ask: Ask) -> list[int]:
         if not isinstance(ask.prompt, str):
             return ask.prompt
-        text = self._template.render(ask.messages)
+        messages = prepare_messages(ask.messages, self._template.habits, Audit())
+        text = self._template.render(messages, ask.tools or None)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 

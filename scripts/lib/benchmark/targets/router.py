@@ -56,20 +56,6 @@ class FloorTarget(RouterTarget):
         return self._http.frame("/", self._direct.encode(ask), {})
 
 
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "search",
-        "description": "Search the documentation.",
-        "parameters": {
-            "type": "object",
-            "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}},
-            "required": ["query"],
-        },
-    },
-}
-
-
 def path_and_body(ask: Ask) -> tuple[str, bytes]:
     path = "/v1/chat/completions" if ask.is_chat else "/generate"
     body = _chat_body(ask) if ask.is_chat else _generate_body(ask)
@@ -84,7 +70,7 @@ def _chat_body(ask: Ask) -> dict[str, Any]:
     if ask.stop:
         body["stop"] = [ask.stop]
     if ask.tools:
-        body["tools"] = [_TOOL]
+        body["tools"] = ask.tools
     if ask.logprobs:
         body |= {"logprobs": True, "top_logprobs": ask.top_logprobs}
     if ask.stream:
