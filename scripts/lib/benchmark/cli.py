@@ -14,6 +14,7 @@ from lib.benchmark.launching import rehearse_launches
 from lib.benchmark.measure import Setup, measure
 from lib.benchmark.report import markdown
 from lib.benchmark.results import MILES, Results
+from lib.benchmark.saturation import SATURATION, measure_saturation
 from lib.benchmark.sessions import MILES_SESSIONS, OPEN, TURNS, measure_open, measure_turns
 from lib.benchmark.sweeps import (
     GROWTHS,
@@ -37,8 +38,9 @@ from tokenway_pipeline.model.tokenizer import Tokenizer
 _GROUPS = {
     "cpu": [workload.name for workload in CPU_WORKLOADS],
     "aims": [workload.name for workload in CPU_WORKLOADS if workload.aim],
-    "apis": [workload.name for workload in API_WORKLOADS.values()],
+    "apis": [workload.name for _, workload in API_WORKLOADS],
     "latency": [LARGE_REPLY.name, TAIL, TAIL_MIXED],
+    SATURATION: [SATURATION],
     "growth": [growth.name for growth in GROWTHS],
     "sessions": [TURNS, OPEN],
 }
@@ -69,15 +71,23 @@ def _parse_arguments() -> argparse.Namespace:
         "--only",
         nargs="+",
         choices=[*_GROUPS, *_ROWS],
-        default=[name for name in _ROWS if name not in _GROUPS["sessions"]],
+        default=[name for name in _ROWS if name not in (*_GROUPS["sessions"], SATURATION)],
         metavar="NAME",
         help=f"groups ({', '.join(_GROUPS)}) or rows ({', '.join(_ROWS)}); "
-        "default: all but sessions",
+        "default: all but sessions and saturation",
     )
     add("--rounds", type=positive, metavar="N", help="default: 3, and 1 for growth")
     add("--scale", type=bounded(float, 0.001), metavar="X", help="of requests and their output")
     add("--quick", action="store_true", help=f"a smoke run: --rounds 1 --scale {_QUICK_SCALE}")
     add("--tail-streams", type=positive, metavar="N", help="default: from the measured capacity")
+    add(
+        "--processes",
+        nargs="+",
+        type=positive,
+        default=[],
+        metavar="N",
+        help=f"in {SATURATION}, also run Tokenway with so many processes, on as many cores",
+    )
     add("--model-path", default=DEFAULT_MODEL, help="for its tokenizer (default: %(default)s)")
     add("--tokenway", metavar="PATH", help="its executable (default: this environment's)")
     add("--smg", metavar="PATH", help=f"its executable (default: {SMG_VERSION}, put in .venv-smg)")
@@ -110,14 +120,16 @@ def _parse_arguments() -> argparse.Namespace:
     args.only = {row for name in args.only for row in _GROUPS.get(name, [name])}
     if args.miles and TURNS not in args.only:
         parser.error(f"--miles needs --only sessions or --only {TURNS}")
+    if args.processes and SATURATION not in args.only:
+        parser.error(f"--processes needs --only {SATURATION}")
     args.growth_rounds = args.rounds or 1
     args.rounds = args.rounds or (1 if args.quick else 3)
     args.scale = args.scale or (_QUICK_SCALE if args.quick else 1)
     for file in args.json, args.profile:
         if file and not file.parent.is_dir():
             parser.error(f"{file.parent} is not a folder")
-    if args.profile and args.only & {TURNS, OPEN}:
-        parser.error("--profile does not cover the rows of sessions")
+    if args.profile and args.only & {TURNS, OPEN, SATURATION}:
+        parser.error("--profile does not cover the rows of sessions, or saturation")
     if args.profile and not shutil.which("py-spy"):
         print("bench: py-spy is not on PATH, so there will be no profile", file=sys.stderr)
         args.profile = None
@@ -143,10 +155,10 @@ async def _run(args: argparse.Namespace, results: Results) -> None:
     for workload in CPU_WORKLOADS:
         if workload.name in args.only:
             results.cpu.append(await measure(workload, setup))
-    for api, workload in API_WORKLOADS.items():
-        if workload.name in args.only:  # One router gets chats, and its twin the same in this API.
+    for api, workload in API_WORKLOADS:
+        if workload.name in args.only:  # Its twin gets the same requests in this API.
             twins = replace(setup, routers=(ours, replace(ours, name=api)))
-            results.apis[api] = await measure(workload, twins)
+            results.apis.append((api, await measure(workload, twins)))
     if LARGE_REPLY.name in args.only:
         results.large_reply = await measure(LARGE_REPLY, setup)
     if tails := [name for name in (TAIL, TAIL_MIXED) if name in args.only]:
@@ -154,6 +166,8 @@ async def _run(args: argparse.Namespace, results: Results) -> None:
         for name in tails if TOKENWAY in capacity.runs else ():
             streams = args.tail_streams or streams_to_offer(capacity)
             results.tail.append(await measure_tail(name, streams, setup))
+    if SATURATION in args.only:
+        results.saturation = await measure_saturation(setup, sorted({1, *args.processes}))
     growth_setup = replace(setup, rounds=args.growth_rounds)
     for growth in GROWTHS:
         if growth.name in args.only:

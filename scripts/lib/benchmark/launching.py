@@ -12,6 +12,7 @@ from lib.benchmark.load import share_out
 from lib.benchmark.results import Run
 from lib.benchmark.targets.apis import API_TARGETS
 from lib.benchmark.targets.direct import DirectHttpTarget, DirectTarget
+from lib.benchmark.targets.grpc_door import GRPC_DOOR, GrpcDoorTarget
 from lib.benchmark.targets.router import FloorTarget, RouterTarget
 from lib.benchmark.traffic import Workload
 from lib.harness import usage
@@ -94,7 +95,9 @@ async def launch(
     router: Router, simulators: Simulators, model: Path, stack: AsyncExitStack
 ) -> LaunchedRouter:
     """`stack` stops it."""
-    starting = start_router(router, model, simulators.router_flags)
+    door_port = free_port() if router.name == GRPC_DOOR else None
+    door_flags = ["--grpc-port", str(door_port)] if door_port else []
+    starting = start_router(router, model, [*simulators.router_flags, *door_flags])
     server = await stack.enter_async_context(starting)
     pid, port, workers = server.process.pid, server.port, len(simulators.servers)
     if workers > 1:
@@ -103,7 +106,9 @@ async def launch(
     idle_bytes = usage.resident_bytes(pid)
 
     if router.name == FLOOR:
-        target: RouterTarget = FloorTarget(port, simulators.direct)
+        target: Target = FloorTarget(port, simulators.direct)
+    elif door_port:
+        target = GrpcDoorTarget(door_port)
     else:
         target = API_TARGETS.get(router.name, RouterTarget)(port)
     stack.push_async_callback(target.aclose)

@@ -8,10 +8,12 @@ from statistics import median
 from lib.benchmark.results import (
     MILES,
     GrowthRows,
+    LoadStep,
     OpenSessions,
     Results,
     Row,
     Run,
+    Saturation,
     SessionTurns,
     TailRow,
     Trial,
@@ -114,13 +116,13 @@ def _ratio_and_verdict(row: Row, over: str, under: str) -> tuple[str, str]:
     return f"**{median(ratios):.2f}**{spread}", verdict
 
 
-def api_table(rows: Mapping[str, Row]) -> str:
+def api_table(rows: Sequence[tuple[str, Row]]) -> str:
     def line(api: str, row: Row) -> list[str]:
         costs = (cpu_per_unit(row.runs[n]) if n in row.runs else "failed" for n in (api, TOKENWAY))
         return [label_of(row), row.unit, *costs, *_ratio_and_verdict(row, api, TOKENWAY)]
 
-    header = ["Tokenway alone", "CPU per", "This API", "Chat", "Ratio (range)", "Aim"]
-    return table(header, (line(*each) for each in rows.items()))
+    header = ["Tokenway alone", "CPU per", "This way", "The plain row", "Ratio (range)", "Aim"]
+    return table(header, (line(*each) for each in rows))
 
 
 def _served(run: Run) -> str:
@@ -252,6 +254,36 @@ def _p99_lines(tail: TailRow) -> Iterator[list[str]]:
         yield [f"`{row.name}`", label, f"{direct_ms(runs[0], figure):.1f}", *added, verdict]
 
 
+def saturation_tables(result: Saturation) -> list[str]:
+    def cells(steps: Sequence[LoadStep], *figures: str, times: float = 1) -> list[str]:
+        return [f"{median(map(attrgetter(each), steps)) * times:.2f}" for each in figures]
+
+    def limit_line(name: str, steps: Sequence[LoadStep]) -> list[str]:
+        counts, ratio, verdict = [step.streams for step in steps], "", ""
+        if name != SMG and (theirs := result.limits.get(SMG)):
+            multiple = median(a / b.streams for a, b in zip(counts, theirs, strict=False))
+            ratio = f"**{multiple:.2f}**"
+            if name == TOKENWAY and (aim := result.row.aim):
+                verdict = f"≥ {aim}, {'met' if multiple >= aim else 'missed'}"
+        streams = f"{median(counts):,.0f} ({min(counts):,}–{max(counts):,})"
+        loads = cells(steps, "tokens_per_read", "router_share", "load_share")
+        return [name, streams, ratio, verdict, *loads]
+
+    def light_line(name: str, steps: Sequence[LoadStep]) -> list[str]:
+        delays = cells(steps, "first_token.p50", "first_token.p99", "gaps.p99", times=1e3)
+        return [name, str(steps[0].streams), *cells(steps, "router_share"), *delays]
+
+    limits = ["Streams carried (range)", "Over SMG", "Aim", "Tokens in a read", "Router's cores"]
+    light = ["Streams", "Router's cores", "First token, p50 in ms", "p99", "Between tokens, p99"]
+    return [
+        table(
+            [label_of(result.row), *limits, "Load's cores"],
+            (limit_line(*each) for each in result.limits.items() if each[1]),
+        ),
+        table(["Lightly loaded", *light], (light_line(*each) for each in result.light.items())),
+    ]
+
+
 def session_turns_table(row: Row, sides: Mapping[str, SessionTurns]) -> str:
     def line(name: str, side: SessionTurns) -> list[str]:
         cpu = " + ".join(f"{seconds * 1e3:.2f}" for seconds in side.cpu_per_turn)
@@ -299,6 +331,8 @@ def markdown(results: Results) -> str:
         parts.append(capacity_sentence(results.capacity))
     if results.tail:
         parts += tail_tables(results.tail)
+    if results.saturation:
+        parts += saturation_tables(results.saturation)
     if results.growth:
         parts.append(growth_table(results.growth))
     sessions = results.sessions

@@ -115,6 +115,31 @@ class TailRow:
 
 
 @dataclass(frozen=True, slots=True)
+class LoadStep:
+    """A steady number of open streams, on a router that has its own core."""
+
+    streams: int
+    gaps: Spread
+    first_token: Spread
+    behind: float
+    """How many seconds late the streams ended, at the 99th percentile."""
+    tokens_per_read: float
+    router_share: float
+    """Of one core."""
+    load_share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Saturation:
+    row: Row
+    """It holds only the title, the aim and failures."""
+    limits: dict[str, list[LoadStep]] = field(default_factory=dict)
+    """By the router's name, the most that it carried in each round."""
+    light: dict[str, list[LoadStep]] = field(default_factory=dict)
+    """Under the load that takes a third of Tokenway's core."""
+
+
+@dataclass(frozen=True, slots=True)
 class SessionTurns:
     sessions: int
     tokens: float
@@ -150,15 +175,18 @@ class Results:
     caveats: list[str]
     heading: str = ""
     cpu: list[Row] = field(default_factory=list)
-    apis: dict[str, Row] = field(default_factory=dict)
+    apis: list[tuple[str, Row]] = field(default_factory=list)
     large_reply: Row | None = None
     capacity: Row | None = None
     tail: list[TailRow] = field(default_factory=list)
+    saturation: Saturation | None = None
     growth: list[GrowthRows] = field(default_factory=list)
     sessions: SessionResults = field(default_factory=SessionResults)
 
     def rows(self) -> list[Row]:
         sizes = (row for each in self.growth for row in (each.usual, each.tenfold))
         tails = (each.row for each in self.tail)
-        rows = *self.cpu, *self.apis.values(), self.large_reply, self.capacity, *tails, *sizes
+        apis = (row for _, row in self.apis)
+        rows = *self.cpu, *apis, self.large_reply, self.capacity, *tails, *sizes
+        rows += (self.saturation and self.saturation.row,)
         return [row for row in (*rows, self.sessions.turns_row, self.sessions.open_row) if row]

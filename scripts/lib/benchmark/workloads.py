@@ -6,6 +6,7 @@ from typing import Any
 
 from lib.benchmark import agent
 from lib.benchmark.exchange import Ask
+from lib.benchmark.targets.grpc_door import GRPC_DOOR
 from lib.benchmark.traffic import Flow, Prompts, Workload
 from lib.harness.servers import HTTP_WORKER
 
@@ -152,17 +153,36 @@ CPU_WORKLOADS = (
     ),
 )
 
-# By the API, which is also the name of its run in the row. Responses has no stop strings.
-API_WORKLOADS = {
-    api: replace(
-        STREAMS,
-        name=f"stream-{api}",
-        title=f"as `stream`, with no stop string, through /v1/{api}",
-        flow=replace(STREAMS.flow, ask=chat(stream=True)),
-        aim=1.15,
-    )
-    for api in ("responses", "messages")
-}
+_BY_NAME = {workload.name: workload for workload in CPU_WORKLOADS}
+# Each with its API, which is also the name of its run in the row. Responses has no stop strings.
+API_WORKLOADS = [
+    *(
+        (
+            api,
+            replace(
+                STREAMS,
+                name=f"stream-{api}",
+                title=f"as `stream`, with no stop string, through /v1/{api}",
+                flow=replace(STREAMS.flow, ask=chat(stream=True)),
+                aim=1.15,
+            ),
+        )
+        for api in ("responses", "messages")
+    ),
+    *(
+        (
+            GRPC_DOOR,
+            replace(
+                _BY_NAME[name],
+                name=f"{name}-grpc",
+                title=f"as `{name}`, through the gRPC door",
+                aim=None,
+                has_floor=False,
+            ),
+        )
+        for name in ("stream", "short", "rollout")
+    ),
+]
 
 LARGE_REPLY = Workload(
     "large-reply",

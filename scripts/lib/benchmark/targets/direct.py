@@ -56,7 +56,7 @@ class DirectTarget:
     async def flush_caches(self) -> None:
         request = common_pb2.FlushCacheRequest(timeout_s=5).SerializeToString()
         for transport in self._transports:
-            [(_, answer)] = (await _call(transport, "FlushCache", request)).pieces
+            [(_, answer)] = (await record_call(transport, "FlushCache", request)).pieces
             if not common_pb2.FlushCacheResponse.FromString(answer).success:
                 raise BenchmarkError("requests were left running on a simulator")
 
@@ -80,10 +80,10 @@ class DirectTarget:
 
     async def send(self, ask: Ask, request: bytes) -> Recording:
         if self._bootstrap_port:
-            legs = (_call(transport, "Generate", request) for transport in self._transports)
+            legs = (record_call(transport, "Generate", request) for transport in self._transports)
             return (await asyncio.gather(*legs))[-1]
         transport = next(self._turns) if ask.worker is None else self._transports[ask.worker]
-        return await _call(transport, "Generate", request)
+        return await record_call(transport, "Generate", request)
 
     def decode(self, ask: Ask, recording: Recording) -> Reply:
         messages = [(at, pb.GenerateResponse.FromString(raw)) for at, raw in recording.pieces]
@@ -117,7 +117,7 @@ async def open_requests(simulator: Server) -> int:
     """Those that a gRPC simulator says are running or waiting."""
     transport = Http2Transport(Endpoint(LOOPBACK, simulator.port))
     try:
-        [(_, answer)] = (await _call(transport, "GetLoads", b"")).pieces
+        [(_, answer)] = (await record_call(transport, "GetLoads", b"")).pieces
     finally:
         await transport.close()
     return int(pb.GetLoadsResponse.FromString(answer).aggregate.total_reqs)
@@ -136,12 +136,14 @@ class _Recorder:
             self.status.set_result((code, details))
 
 
-async def _call(transport: Http2Transport, method: str, request: bytes) -> Recording:
+async def record_call(
+    transport: Http2Transport, method: str, request: bytes, service: str = _SERVICE
+) -> Recording:
     recorder = _Recorder()
-    transport.open(f"/{_SERVICE}/{method}", request, recorder)
+    transport.open(f"/{service}/{method}", request, recorder)
     code, details = await recorder.status
     if code is not StatusCode.OK:
-        raise BenchmarkError(f"the simulator ended {method} with {code.name}: {details}")
+        raise BenchmarkError(f"{method} ended with {code.name}: {details}")
     return recorder.recording
 
 
