@@ -21,3 +21,6 @@ class Limits:
 
     def enter(self, tenant: Tenant, usage: Usage) -> Charge:
         return Charge(self._open.setdefault(tenant.name, set()))
+
+    async def admit(self, tenant: Tenant, usage: Usage) -> Charge:
+        return self.enter(tenant, usage)
