@@ -38,10 +38,11 @@ class Pipeline:
 
     async def _serve(self, job: Job, reply: Reply, ticket: Ticket) -> None:
         """A retry, or the rest of an output whose worker died, starts again at selection."""
+        limits = self.time_limits
         with self.retries.begin(job, reply, ticket) as loop:
             while placement := await loop.select(self.selector):  # 2
                 with placement:
-                    call = build(placement, reply.is_stream, self.time_limits, loop.trace)  # 3
+                    call = build(placement, reply.is_stream, limits, loop.trace, loop.is_first)  # 3
                     sink = loop.resumed_sink or process(placement.job, reply)  # 5, fed by 4
                     with loop.recovering(sink):
-                        await dispatch(call, sink, ticket, self.time_limits, loop.waited)  # 4
+                        await dispatch(call, sink, ticket, limits, loop.waited)  # 4

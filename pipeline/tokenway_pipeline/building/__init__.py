@@ -8,6 +8,7 @@ from tokenway_pipeline.base.lazy_bytes import PIECE_NUMBERS
 from tokenway_pipeline.base.records import Record, replace
 from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
+from tokenway_pipeline.building.stops import worker_may_stop
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.ports.engine import Bootstrap, EngineRequest, Finish, LogprobOptions
 from tokenway_pipeline.ports.engine_http import RelayRequest
@@ -39,16 +40,24 @@ class Call(Record):
     in_sequence: bool = False  # whether the second leg needs what the first one ends with
 
 
-def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceContext) -> Call:
+def build(
+    placement: Placement, stream: bool, limits: TimeLimits, trace: TraceContext, is_first: bool
+) -> Call:
     if isinstance(placement.job, Relay):
         return placement.job.build(placement, trace)
-    sample, first = placement.job, placement.workers[0]
+    sample, first, last = placement.job, placement.workers[0], placement.workers[-1]
     request_id = new_id()
     bootstrap = new_bootstrap(first) if first.role is Role.PREFILL else None
-    interval = _stream_interval(sample, stream, limits)
-    stores = sample.extras is not None and sample.extras.via_store
+    interval = sample.stream_interval
+    stop_strings: tuple[str, ...] = ()
+    if not (stream or interval):
+        stop_strings = _stops_to_offer(sample, last) if is_first else ()
+        # Where only the router matches the strings, it must see each token to stop in time.
+        interval = 1 if stop_strings != sample.stops.strings else _long_interval(sample, limits)
+    if sample.extras is not None and sample.extras.via_store:
+        stop_strings = sample.stops.strings
     # The legs of a pair make one output, so both take the defaults of the one that generates.
-    sampling = sample.sampling.with_defaults(placement.workers[-1].profile.sampling_defaults)
+    sampling = sample.sampling.with_defaults(last.profile.sampling_defaults)
     legs = [
         Leg(
             worker,
@@ -58,7 +67,7 @@ def build(placement: Placement, stream: bool, limits: TimeLimits, trace: TraceCo
                 sampling=sampling,
                 logprobs=_logprobs(sample.logprobs, worker.role),
                 extras=sample.extras,
-                stop_strings=sample.stops.strings if stores else (),
+                stop_strings=stop_strings if worker is last else (),
                 stream_interval=interval,
                 bootstrap=bootstrap,
                 dp_rank=worker.dp_rank,
@@ -81,12 +90,13 @@ def _logprobs(options: LogprobOptions | None, role: Role) -> LogprobOptions | No
     return options
 
 
-def _stream_interval(sample: Sample, stream: bool, limits: TimeLimits) -> int | None:
-    if stream or sample.stream_interval:
-        return sample.stream_interval
-    # The router matches the stop strings, so it must see each token to stop in time.
-    if sample.stops.strings:
-        return 1
+def _stops_to_offer(sample: Sample, worker: Worker) -> tuple[str, ...]:
+    """For the first attempt at a whole reply, which can start again if the worker gets it wrong."""
+    strings = sample.stops.strings
+    return strings if strings and worker.profile.takes_stops and worker_may_stop(sample) else ()
+
+
+def _long_interval(sample: Sample, limits: TimeLimits) -> int:
     in_time = limits.between_tokens / _SLOWEST_SECONDS_PER_TOKEN
     if logprobs := sample.logprobs:  # Reading a message holds up the loop.
         in_time = min(in_time, 2 * PIECE_NUMBERS / max(1, logprobs.top + len(logprobs.token_ids)))

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import cast
 
 from tokenway_pipeline.base.errors import OwnFaultError, TooLargeError, WorkerError
+from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.building import Leg
 from tokenway_pipeline.dispatch.attempt import Attempt
 from tokenway_pipeline.fleet import Role, Worker
@@ -25,6 +26,10 @@ _TENSORS = (
     Feature.HIDDEN_STATES,
     Feature.SAMPLING_MASK,
 )
+
+
+class OfferedStopsError(Exception):
+    """The worker may have refused its stop strings, or has stopped where the router would not."""
 
 
 class RunningLeg:
@@ -156,12 +161,20 @@ class SampleLeg(RunningLeg):
     def on_error(self, error: WorkerError) -> None:
         if isinstance(error, TooLargeError) and (fields := self._fields_that_fill(error)):
             error.param, error.message = fields[0], f"{', '.join(fields)}: {error.message}"
+        elif error.status == 400 and self._is_silent and self._was_offered_stops():
+            self.blame(error)
+            self._attempt.crashed(OfferedStopsError(error.message))
         super().on_error(error)
 
     def on_finish(self, finish: Finish) -> None:
         attempt = self._attempt
         if self in attempt.open:
             self._note_output()
+            if self._sink.stop is None and self._is_offered_stop(finish):
+                if not attempt.aborted:
+                    attempt.crashed(OfferedStopsError("it stopped where the router found no stop"))
+                    return
+                finish = replace(finish, reason="abort", matched=None)
             self._sink.leg_finished(self.role, finish)
             aborted = finish.reason == "abort" and not self.told_to_stop
             if attempt.next_leg and not (aborted or attempt.aborted):
@@ -179,11 +192,20 @@ class SampleLeg(RunningLeg):
             fields.append(own_name if is_native else "logprobs")
         return fields
 
+    def _was_offered_stops(self) -> bool:
+        """Only to save messages. Stored rows cannot be cut, so there the worker decides."""
+        extras = self._request.extras
+        return bool(self._request.stop_strings) and not (extras and extras.via_store)
+
+    def _is_offered_stop(self, finish: Finish) -> bool:
+        return finish.matched in self._request.stop_strings and self._was_offered_stops()
+
     def _engine_stops_at(self, stop: Finish) -> bool:
         """If the engine is ending the request anyway, it is spared an abort."""
         request = self._request
         if stop.matched in request.stop_strings:
-            return True
+            # It can miss a string, and must not run on while its rows are waited for.
+            return not (self._was_offered_stops() and self._sink.waits_for(self.role))
         return not request.sampling.ignore_eos and (
             stop.matched in self.worker.profile.eos_ids
             or stop.matched in request.sampling.stop_token_ids

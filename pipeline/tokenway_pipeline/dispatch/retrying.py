@@ -17,6 +17,7 @@ from tokenway_pipeline.base.settings import RetrySettings, TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
 from tokenway_pipeline.dispatch.attempt import RetractedError
 from tokenway_pipeline.dispatch.confirming import is_confirmed, needs_confirming
+from tokenway_pipeline.dispatch.legs import OfferedStopsError
 from tokenway_pipeline.fleet import LiveFleet, Worker, can_serve
 from tokenway_pipeline.ports.observer import Stopwatch
 from tokenway_pipeline.preparation.prepared import Job, Relay
@@ -75,12 +76,14 @@ class RetryLoop:
         "_ticket",
         "_watch",
         "_workers",
+        "is_first",
         "resumed_sink",
         "waited",
     )
     _watch: Stopwatch
 
     def __init__(self, job: Job, reply: Reply, ticket: Ticket, retries: Retries) -> None:
+        self.is_first = True  # whether no attempt has been dispatched
         self.resumed_sink: Sink | None = None  # holds the output that the next attempt continues
         self.waited = 0.0  # for a first token, in attempts that the engine gave up on
         self._job = self._original = job  # what the next attempt has to do, and the whole
@@ -127,6 +130,7 @@ class RetryLoop:
     def recovering(self, sink: Sink) -> Iterator[None]:
         """Around a dispatch. A worker's error gets out only if no other attempt may follow."""
         self._watch.lap("building")
+        self.is_first = False
         try:
             yield
         except WorkerError as error:
@@ -134,6 +138,10 @@ class RetryLoop:
         except RetractedError:
             self._watch.lap_dispatch(sink.seconds)
             self._set_aside(sink)
+        except OfferedStopsError as error:  # It is nobody's fault, and the client has seen nothing.
+            self._watch.lap_dispatch(sink.seconds)
+            message = "request %r starts again, and the worker gets no stop strings: %s"
+            logger.info(message, self._job.id, error, extra=self._reply.log_fields())
         else:
             self._watch.lap_dispatch(sink.seconds)
             self._is_over = True

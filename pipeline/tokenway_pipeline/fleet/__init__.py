@@ -31,6 +31,8 @@ class Profile:
     weight_version: str | None = None
     # The ids at which the engine stops by itself.
     eos_ids: frozenset[int] = frozenset()
+    # Whether it surely has a tokenizer, and sends fewer messages when it is given stop strings.
+    takes_stops: bool = False
     # What the engine's own HTTP server would use for the numbers that a request leaves out.
     sampling_defaults: SamplingDefaults = field(default_factory=dict)
     context_length: int | None = None

@@ -111,7 +111,7 @@ class EngineRequest(Record):
     sampling: Sampling
     logprobs: LogprobOptions | None
     extras: Extras | None
-    stop_strings: Sequence[str]  # only where the engine must stop by itself
+    stop_strings: Sequence[str]  # only where the engine is to stop by itself
     stream_interval: int | None  # None leaves the engine's own
     bootstrap: Bootstrap | None
     dp_rank: int | None

@@ -43,7 +43,7 @@ class Generation:
         self.chunk_sizes: Iterator[int] = chain([1], repeat(interval))
 
         strings, tokenizer = job.stopping.stop_strings, card.tokenizer
-        self._stop_strings = StopStrings(strings, tokenizer) if strings and tokenizer else None
+        self.stop_strings = StopStrings(strings, tokenizer) if strings and tokenizer else None
         self._error: BaseException | None = None
         self._wake_reader_at = _NEVER
         self._is_hurried = False
@@ -76,7 +76,7 @@ class Generation:
             last = next(at for at, token in enumerate(ids) if token in self.stop_ids)
             finish = Finish("stop", ids[last])
             del ids[last + 1 :]
-        if self._stop_strings and (found := self._stop_strings.feed(ids[:-1] if finish else ids)):
+        if self.stop_strings and (found := self.stop_strings.feed(ids, is_over=bool(finish))):
             last, text = found
             finish = Finish("stop", matched_text=text)
             del ids[last + 1 :]
@@ -173,9 +173,9 @@ class StopStrings:
         self._pieces = tokenizer.pieces
         self._tail = b""
 
-    def feed(self, ids: list[int]) -> tuple[int, str] | None:
+    def feed(self, ids: list[int], is_over: bool) -> tuple[int, str] | None:
         """The index of the first id that completes a string, and the string that starts first."""
-        for at, token in enumerate(ids):
+        for at, token in enumerate(ids[:-1] if is_over else ids):
             tail = self._tail = self._tail[-self._longest :] + self._pieces[token]
             if found := [stop for stop in self._stops if stop in tail]:
                 return at, min(found, key=tail.find).decode()

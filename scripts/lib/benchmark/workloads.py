@@ -99,6 +99,13 @@ CPU_WORKLOADS = (
         layout="pair",
     ),
     replace(SHORT, aim=0.7),
+    replace(
+        SHORT,
+        name="short-stop",
+        title="as `short`, with a stop string set",
+        flow=replace(SHORT.flow, ask=chat(stop="\n\nUser:")),
+        aim=0.8,
+    ),
     replace(SHORT, name="short-8", title="as `short`, over 8 workers", workers=((),) * 8),
     Workload(
         "conversation",

@@ -82,6 +82,7 @@ def all_cases(said: list[int], tokenizer: Tokenizer, has_experts: bool) -> Itera
 def _generate_bodies(
     said: list[int], stop: str, eos: dict[str, int], tokenizer: Tokenizer
 ) -> dict[str, Any]:
+    first = tokenizer.decode(said[:1], skip_special_tokens=False)
     half_a_character = {
         str(tokenizer.encode("\N{GOTHIC LETTER AHSA}", add_special_tokens=False)[0]): 100
     }
@@ -99,6 +100,8 @@ def _generate_bodies(
         "stop_kept": generate({"stop": stop, "no_stop_trim": True}),
         "stop_at_limit": generate({"stop": stop, "max_new_tokens": 4}),
         "stop_half_said": generate({"stop": stop, "max_new_tokens": 3}),
+        # In a pair, this token comes from prefill, which is given no stops.
+        "stop_at_once": generate({"stop": first[-2:]}, **_LOGPROBS),
         "stop_id": generate({"stop_token_ids": said[2:3]}, **_LOGPROBS),
         "stop_id_kept": generate({"stop_token_ids": said[2:3], "no_stop_trim": True}),
         "stop_id_ignoring_eos": generate({"stop_token_ids": said[2:3], "ignore_eos": True}),

@@ -33,7 +33,8 @@ async def test_a_stop_string_ends_the_request_on_the_worker(cluster, tokenizer, 
     )
     assert (answer.events[-2] if stream else answer.json)["text"] == "one "
     await cluster.until_idle()
-    await until(lambda: cluster.worker.aborts == [cluster.worker.requests[0].request_id])
+    if stream:  # Else the worker has stopped by itself.
+        await until(lambda: cluster.worker.aborts == [cluster.worker.requests[0].request_id])
     assert cluster.worker.tokens_generated < 100
 
 

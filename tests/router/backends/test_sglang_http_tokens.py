@@ -189,6 +189,8 @@ async def test_only_an_unfinished_request_is_aborted(start_tokens):
     assert reply["meta_info"]["finish_reason"]["matched"] == stop
     await cluster.until_idle()
     assert cluster.worker.tokens_generated < 200
+    assert last_body(cluster.worker)["sampling_params"]["stop"] == [stop]
+    assert not cluster.worker.aborts
 
 
 async def test_an_engines_refusal_comes_in_the_clients_terms(start_tokens):

@@ -70,6 +70,7 @@ class SglangGrpcAdapter(SmgAdapter):
                 ),
                 weight_version=info.weight_version or "default",
                 eos_ids=frozenset(info.eos_token_ids),
+                takes_stops=settings.takes_stops(args),
                 context_length=settings.context_length(
                     args, max_prompt, positive(info.max_context_length)
                 ),

@@ -79,6 +79,7 @@ class SglangHttpAdapter:
                 takes_samples=is_generation and bool(path),
                 pairing="sglang http",
                 weight_version=version,
+                takes_stops=settings.takes_stops(args),
                 context_length=self._context_length,
                 max_prompt_length=max_prompt,
                 bootstrap_port=positive(args.get("disaggregation_bootstrap_port")),

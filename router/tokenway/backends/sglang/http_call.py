@@ -331,6 +331,7 @@ def _sampling_params(request: EngineRequest, context_length: int | None) -> dict
         "ignore_eos": sampling.ignore_eos,
     }
     optional = {
+        "stop": request.stop_strings,
         "stop_token_ids": sampling.stop_token_ids,
         "logit_bias": sampling.logit_bias,
         "custom_params": sampling.custom_params,

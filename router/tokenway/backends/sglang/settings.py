@@ -47,6 +47,11 @@ def role(server_args: Mapping[str, Any]) -> Role:
     return Role(mode) if mode in ("prefill", "decode") else Role.REGULAR
 
 
+def takes_stops(server_args: Mapping[str, Any]) -> bool:
+    """Without a tokenizer, an older scheduler dies of a stop string. So silence means no."""
+    return server_args.get("skip_tokenizer_init") is False
+
+
 def takes_loras(server_args: Mapping[str, Any]) -> bool:
     """--lora-paths turns LoRA on, unless it was turned off in so many words."""
     enabled = server_args.get("enable_lora")

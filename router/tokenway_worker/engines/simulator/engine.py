@@ -1,6 +1,7 @@
 """The simulator: what its requests share, and how each one is set up."""
 
 import random
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import cycle
@@ -12,8 +13,9 @@ from msgspec import Meta, Struct
 
 from tokenway.backends.sglang.settings import name_and_path
 from tokenway.fleet.hub import locate
+from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_worker.core.engine import KvEvents
-from tokenway_worker.core.generation import Generation
+from tokenway_worker.core.generation import Generation, StopStrings
 from tokenway_worker.core.job import ROW_KINDS, Ability, Job
 from tokenway_worker.core.model_card import DEFAULT_CONTEXT_LENGTH, ModelCard, read_model_card
 from tokenway_worker.engines.simulator.extras import OutputStore
@@ -39,6 +41,25 @@ class Controls(Struct, frozen=True, forbid_unknown_fields=True):
     """How many tokens each streamed chunk holds. The list repeats."""
     step_seconds: Annotated[float, Meta(ge=0)] | None = None
     fault: Fault | None = None
+    sglang_stops: bool = False
+    """Whether to look for stop strings as SGLang's scheduler does, which is not exact."""
+
+
+class _SglangStopStrings(StopStrings):
+    """It decodes one token more than the longest string has, and the first in the list wins."""
+
+    def __init__(self, strings: list[str], tokenizer: Tokenizer) -> None:
+        self._strings, self._tokenizer = strings, tokenizer
+        longest = max(len(tokenizer.encode(s, add_special_tokens=False)) for s in strings)
+        self._window: deque[int] = deque(maxlen=longest + 1)
+
+    def feed(self, ids: list[int], is_over: bool) -> tuple[int, str] | None:
+        for at, token in enumerate(ids):
+            self._window.append(token)
+            text = self._tokenizer.decode(self._window, skip_special_tokens=False)
+            if found := [string for string in self._strings if string in text]:
+                return at, found[0]
+        return None
 
 
 def read_controls(job: Job, vocab_size: int) -> Controls:
@@ -115,6 +136,8 @@ class Simulator:
             script = _rest_of(script, generation.job.prompt)
 
         stopping = generation.job.stopping
+        if controls.sglang_stops and stopping.stop_strings and self.card.tokenizer:
+            generation.stop_strings = _SglangStopStrings(stopping.stop_strings, self.card.tokenizer)
         ends_by_itself = self.settings.mean_reply_tokens and not stopping.ignore_eos
         if stopping.max_new_tokens is None and not ends_by_itself:
             length = max(self.settings.default_max_new_tokens, len(script), stopping.min_new_tokens)
