@@ -40,6 +40,15 @@ class OverloadError(TokenwayError):
         super().__init__(429, message, code="overloaded")
 
 
+class LimitError(TokenwayError):
+    """A tenant has reached one of its limits, which `limit` names."""
+
+    def __init__(self, message: str, limit: str, retry_seconds: int) -> None:
+        super().__init__(429, message, code="rate_limit_exceeded")
+        self.limit = limit
+        self.retry_seconds = retry_seconds
+
+
 class WorkerError(TokenwayError):
     """A worker refused the request (4xx), or failed to serve it (5xx)."""
 

@@ -41,7 +41,7 @@ class Usage(Struct, eq=False):
     completion_tokens: int = 0
     first_token_seconds: float | None = None
     has_failed: bool = False  # whether it ended in an error. A hang-up is none.
-    attempts: tuple[tuple[Worker, ...], ...] = ()  # the worker or pair of each
+    attempts: list[tuple[Worker, ...]] = field(default_factory=list)  # the worker or pair of each
     # Sets, kept as dicts: an assignment costs less than a call.
     counted_prompts: dict[int, None] = field(default_factory=dict)
     generating: dict[Generating, None] = field(default_factory=dict)
@@ -67,9 +67,11 @@ class Usage(Struct, eq=False):
         return self._expected_prompt_tokens
 
     def tokens(self) -> int:
-        """Prompt and output so far. An estimate stands in for a prompt that no worker counted."""
+        """Prompt and output so far."""
         self.catch_up()
-        prompt = self.prompt_tokens
-        if not prompt and self.attempts and (self.completion_tokens or not self.has_failed):
-            prompt = self.expected_prompt_tokens()
-        return prompt + self.completion_tokens
+        return (self.prompt_tokens or self.uncounted_prompt_tokens()) + self.completion_tokens
+
+    def uncounted_prompt_tokens(self) -> int:
+        """An estimate, where a worker had the prompt and gave no count. A failure is free."""
+        has_worked = self.attempts and (self.completion_tokens or not self.has_failed)
+        return self.expected_prompt_tokens() if has_worked and not self.prompt_tokens else 0

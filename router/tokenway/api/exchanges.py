@@ -10,17 +10,17 @@ from tokenway.api.uploads import Uploads
 from tokenway.config.reliability import ClientLimits
 from tokenway.descriptors import is_crowded
 from tokenway.observability.exporting import Tracing
-from tokenway.observability.logs import REQUEST_LOGGER, request_id
+from tokenway.observability.logs import REQUEST_LOGGER, describe_usage, request_id
 from tokenway.observability.metrics import Metrics
-from tokenway.observability.observer import RouteObserver
-from tokenway_pipeline.base.errors import TokenwayError, WorkerError
+from tokenway.observability.observer import RouteObserver, RouteObservers
+from tokenway_pipeline.base.errors import LimitError, TokenwayError, WorkerError
 from tokenway_pipeline.base.settings import RequestSettings
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.ports.client import Client
-from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.preparation.prepared import Request
 from tokenway_pipeline.run import Pipeline
 from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.traffic.usage import Usage
 
 Response_co = TypeVar("Response_co", covariant=True)
 
@@ -87,21 +87,24 @@ class InferenceRoute:
     ) -> None:
         self._route = path
         self._pipeline = pipeline
-        self._observer = RouteObserver(metrics, path)
+        self._observers = RouteObservers(metrics, path)
         self._exchanges = exchanges
         self._tracing = tracing
         self._settings = settings
 
     async def answer(self, client: Exchange[Response], tenant: Tenant) -> Response:
         """Cancel this call when the client hangs up."""
-        arrived, log_id, observer = perf_counter(), request_id(client.headers), self._observer
+        arrived, log_id, usage = perf_counter(), request_id(client.headers), Usage()
+        observer = self._observers[tenant.name]
         if self._tracing is not None:
-            observer = self._tracing(self._route, log_id, client.headers)
+            observer = self._tracing(self._route, tenant.name, log_id, client.headers)
         client.identify(log_id)
         self._exchanges.clients.add(client)
         status = _CLIENT_HUNG_UP
         try:
-            error = await self._run(client, tenant, observer, arrived, log_id)
+            error = await self._run(client, tenant, observer, arrived, log_id, usage)
+            if usage.prompt_tokens:  # A slow reader must not keep the prompt in memory.
+                usage.jobs = ()
             response = await client.respond(error)
             status = client.status if error is None else error.status
             return response
@@ -112,22 +115,31 @@ class InferenceRoute:
             if request_logger.isEnabledFor(logging.INFO):
                 fields = {"route": self._route, "status": status, "seconds": round(seconds, 6)}
                 fields |= {"request_id": log_id, "trace_id": observer.trace_id}
+                fields["usage"] = describe_usage(tenant, usage)
                 request_logger.info("%s %d in %.3f s", self._route, status, seconds, extra=fields)
 
     async def _run(
         self,
         client: Exchange[Response],
         tenant: Tenant,
-        observer: Observer,
+        observer: RouteObserver,
         arrived: float,
         log_id: str,
+        usage: Usage,
     ) -> TokenwayError | None:
         if self._exchanges.draining:
             return TokenwayError(503, "the router is shutting down", code="shutting_down")
         try:
             body = await client.read(self._exchanges.uploads)
             request = Request(
-                client.dialect, body, client.headers, arrived, log_id, self._settings, tenant
+                client.dialect,
+                body,
+                client.headers,
+                arrived,
+                log_id,
+                self._settings,
+                tenant,
+                usage=usage,
             )
             await self._pipeline.run(request, client, observer)
         except TokenwayError as error:
@@ -136,6 +148,8 @@ class InferenceRoute:
                 urls = ", ".join(error.worker_urls) or "a worker"
                 message, fields = "%s failed with status %d on %s", {"request_id": log_id}
                 logger.warning(message, self._route, error.status, urls, extra=fields)
+            elif error.status == 429 and not isinstance(error, WorkerError):
+                observer.refused(error.limit if isinstance(error, LimitError) else error.code)
             return error
         except Exception:
             logger.exception("%s failed", self._route, extra={"request_id": log_id})

@@ -7,8 +7,8 @@ thread does not need. Readings are taken from the router's state at each scrape.
 import asyncio
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, product
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -16,6 +16,9 @@ from prometheus_client.registry import Collector
 
 from tokenway.fleet.registry import Registry
 from tokenway_pipeline.run import Pipeline
+from tokenway_pipeline.traffic import Traffic
+
+_STATES = ("running", "waiting")
 
 
 class Counter(Collector):
@@ -28,8 +31,7 @@ class Counter(Collector):
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily(self._name, self._help, labels=self._labels)
         for key, count in self.counts.items():
-            values = key if isinstance(key, tuple) else [key]
-            family.add_metric([str(value) for value in values], count)
+            family.add_metric(_label_values(key), count)
         yield family
 
 
@@ -47,19 +49,23 @@ class Series:
 
 
 class Histogram(Collector):
-    """`series` is by the value of its label. Without a label, its one key is the empty string."""
+    """`series` is by label value, or by a tuple of them."""
 
-    def __init__(self, name: str, help: str, label: str | None, bounds: Sequence[float]) -> None:
-        self._name, self._help, self._labels = name, help, [label] if label else []
+    def __init__(self, name: str, help: str, *labels: str, bounds: Sequence[float]) -> None:
+        self._name, self._help, self._labels = name, help, labels
         self._bound_names = [*(str(float(bound)) for bound in bounds), "+Inf"]
-        self.series: dict[str, Series] = defaultdict(lambda: Series(bounds))
+        self.series: dict[object, Series] = defaultdict(lambda: Series(bounds))
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._help, labels=self._labels)
-        for label, series in self.series.items():
+        for key, series in self.series.items():
             buckets = list(zip(self._bound_names, accumulate(series.counts), strict=True))
-            family.add_metric([label], buckets, series.total)
+            family.add_metric(_label_values(key), buckets, series.total)
         yield family
+
+
+def _label_values(key: object) -> list[str]:
+    return [str(value) for value in (key if isinstance(key, tuple) else [key])]
 
 
 class WorkerReadings(Collector):
@@ -84,6 +90,25 @@ class WorkerReadings(Collector):
             tokens.add_metric([*names, "prompt"], sum(rank.prompt_tokens for rank in ranks))
             tokens.add_metric([*names, "cached"], sum(rank.cached_tokens for rank in ranks))
         yield from (healthy, load, tokens)
+
+
+class TenantReadings(Collector):
+    def __init__(self, traffic: Traffic, tenants: Callable[[], Iterable[str]]) -> None:
+        self._traffic = traffic
+        self._tenants = tenants
+
+    def collect(self) -> Iterator[Metric]:
+        counts = defaultdict(int, dict.fromkeys(product(self._tenants(), _STATES), 0))
+        for ticket in self._traffic.tickets:
+            counts[ticket.tenant.name, "running" if ticket.usage.generating else "waiting"] += 1
+        family = GaugeMetricFamily(
+            "tokenway_tenant_open_requests",
+            "Requests that are on a worker, or that wait in the router.",
+            labels=["tenant", "state"],
+        )
+        for labels, count in counts.items():
+            family.add_metric(labels, count)
+        yield family
 
 
 class TrafficReadings(Collector):

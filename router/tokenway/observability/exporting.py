@@ -11,8 +11,8 @@ from tokenway.config.options import ConfigError
 from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver
 
-# Makes the observer of one request, from its route, id and headers.
-Tracing = Callable[[str, str, Mapping[str, str]], RouteObserver]
+# Makes the observer of one request, from its route, tenant, id and headers.
+Tracing = Callable[[str, str, str, Mapping[str, str]], RouteObserver]
 
 _LAST_EXPORT_SECONDS = 5
 _QUEUED_SPANS = 16384

@@ -13,10 +13,12 @@ from datetime import UTC, datetime
 from aiohttp.http import HttpProcessingError
 
 from tokenway_pipeline.base.ids import new_id
+from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.traffic.usage import Usage
 
 # Has a line for each finished request.
 REQUEST_LOGGER = "tokenway.requests"
-# What a record's `extra` may hold.
+# What a record's `extra` may hold, besides `usage`, whose items a text line has too.
 _FIELDS = ("request_id", "trace_id", "route", "status", "seconds")
 _ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)]}
 _ESCAPES |= {0x0A: "\\n", 0x0D: "\\r", 0x2028: "\\u2028", 0x2029: "\\u2029"}
@@ -28,6 +30,9 @@ _is_safe = re.compile(r"[A-Za-z0-9._:/+=@-]{1,128}").fullmatch
 class _OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = super().formatMessage(record)
+        for name, value in getattr(record, "usage", {}).items():
+            is_word = isinstance(value, str) and _is_safe(value)
+            line += f" {name}={value if is_word else json.dumps(value, separators=(',', ':'))}"
         if request_id := getattr(record, "request_id", None):
             line += f" [{request_id}]"
         return line.translate(_ESCAPES)
@@ -42,6 +47,7 @@ class _JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
             **{name: value for name in _FIELDS if (value := getattr(record, name, None))},
+            **getattr(record, "usage", {}),
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
@@ -74,6 +80,31 @@ def _without_request_bytes(record: logging.LogRecord) -> bool:
         record.msg, record.args = "a request is not valid HTTP: %s", (type(error).__name__,)
         record.exc_info = None
     return True
+
+
+def describe_usage(tenant: Tenant, usage: Usage) -> dict[str, object]:
+    """For a finished request's line. What it does not have is left out."""
+    fields: dict[str, object] = {"tenant": tenant.owner}
+    if usage.model:
+        fields["model"] = usage.model
+    if not usage.attempts:
+        return fields
+    last = [worker.url for worker in usage.attempts[-1]]
+    fields |= zip(("worker", "prefill_worker"), reversed(last), strict=False)
+    if len(usage.attempts) > 1:
+        fields["attempts"] = len(usage.attempts)
+        urls = dict.fromkeys(worker.url for workers in usage.attempts for worker in workers)
+        if others := [url for url in urls if url not in last]:
+            fields["other_workers"] = others
+    estimate = usage.uncounted_prompt_tokens()
+    fields["prompt_tokens"] = usage.prompt_tokens or estimate
+    fields["cached_tokens"] = usage.cached_tokens
+    fields["completion_tokens"] = usage.completion_tokens
+    if estimate:
+        fields["tokens_are_estimated"] = True
+    if usage.first_token_seconds is not None:
+        fields["first_token_seconds"] = round(usage.first_token_seconds, 6)
+    return fields
 
 
 def request_id(headers: Mapping[str, str]) -> str:

@@ -26,13 +26,18 @@ class TracedRequest(RouteObserver):
         tracer: Tracer,
         metrics: Metrics,
         route: str,
+        tenant: str,
         request_id: str,
         headers: Mapping[str, str],
     ) -> None:
-        super().__init__(metrics, route)
+        super().__init__(metrics, route, tenant)
         self._tracer = tracer
         parent = _PROPAGATOR.extract(dict(read_trace_context(headers)), Context())
-        attributes = {"http.route": route, "tokenway.request_id": request_id}
+        attributes = {
+            "http.route": route,
+            "tokenway.request_id": request_id,
+            "tokenway.tenant": tenant,
+        }
         self._span = tracer.start_span(route, parent, SpanKind.SERVER, attributes)
         self._context = set_span_in_context(self._span)
         self._attempts: list[_TracedAttempt] = []
