@@ -160,6 +160,7 @@ class Catalog:
     served_models: Mapping[str, str]
     served_variants: Mapping[str, str]
     strict_names: bool  # whether the only model refuses names that are not its own
+    model_aliases: Mapping[str, str]  # the operator's own names, which outrank those served
 
 
 class Fleet(Protocol):

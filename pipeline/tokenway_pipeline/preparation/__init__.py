@@ -19,6 +19,7 @@ from tokenway_pipeline.preparation.pools import (
     Target,
     find_pool,
     read_loras,
+    resolve_alias,
     warn_of_stand_in,
 )
 from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
@@ -34,6 +35,7 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
         request = await request.dialect.recall(request)
     if request.needs_tokens:
         name = request.dialect.decode(request.body).get("model")
+        name = resolve_alias(fleet.catalog, name) or name
         await fleet.load_model(find_pool(fleet.catalog, name))
     catalog = fleet.catalog
     tokenizes = any(pool.model for pool in catalog.pools.values())
@@ -74,7 +76,10 @@ def _is_large_batch(request: Request, payload: Payload) -> bool:
 
 def _prepare(request: Request, catalog: Catalog, payload: Payload | None) -> Prepared:
     payload, task = payload or _decode(request, catalog), request.dialect.task
-    pool = find_pool(catalog, name := payload.get("model"))
+    name = payload.get("model")
+    if catalog.model_aliases and (meant := resolve_alias(catalog, name)):
+        name, payload = meant, payload.with_field("model", meant)
+    pool = find_pool(catalog, name)
     tokenizes = request.samples_over_http or pool.token_only_workers
     if pool.model is None or task is Task.RELAY_ONLY or not tokenizes:
         prepared = _as_relay(request, payload, pool)

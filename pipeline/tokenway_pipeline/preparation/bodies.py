@@ -85,6 +85,11 @@ class Payload:
     def get(self, name: str) -> Any:
         return self.fields()[name] if self._parsed is None else self._parsed.get(name)
 
+    def with_field(self, name: str, value: object) -> "Payload":
+        if self._parsed is None:
+            return Payload(encode({**self.fields().raw, name: value}))
+        return Payload(self.parsed() | {name: value})
+
     def count_items(self, name: str) -> int:
         """The prompts of a batch, or 0 for a single prompt."""
         if self._parsed is None:

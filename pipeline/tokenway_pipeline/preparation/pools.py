@@ -30,6 +30,34 @@ class Target(Record):
         return self.pool.sample_takers(over_http=self.over_http)
 
 
+def resolve_alias(catalog: Catalog, name: object) -> str | None:
+    """The name that an alias, or `alias:adapter`, stands for. None for any other name."""
+    aliases = catalog.model_aliases
+    if not isinstance(name, str):
+        return None
+    if (meant := aliases.get(name)) is None:
+        alias, _, lora = name.rpartition(":")
+        # Some servers have colons in their models' names.
+        if alias not in aliases or name in catalog.served_models or name in catalog.served_variants:
+            return None
+        meant = f"{aliases[alias]}:{lora}"
+    # `find_pool` would let the only model answer for a name that is new.
+    pool = catalog.pools.get(meant) or _by_other_name(catalog, meant)
+    if pool or _as_it_was_served(catalog, meant):
+        return meant
+    raise NoWorkerError(f"{name[:200]!r} stands for {meant[:200]!r}, which no worker serves")
+
+
+def served_names(catalog: Catalog) -> dict[str, Pool]:
+    """Each name by which a request reaches a model or an adapter, aliases aside."""
+    names: dict[str, Pool] = {}
+    for pool in catalog.pools.values():
+        loras = pool.lora_names()
+        qualified = (f"{pool.name}:{lora}" for lora in loras)
+        names |= dict.fromkeys([*pool.aliases, *loras, *qualified], pool)
+    return names | dict(catalog.pools)
+
+
 def find_pool(catalog: Catalog, name: object) -> Pool:
     """A LoRA adapter leads to its base model. A fleet with one model takes any other name too,
     unless that has meant something else."""
@@ -43,7 +71,7 @@ def find_pool(catalog: Catalog, name: object) -> Pool:
         return only
     if not name:
         raise FieldError("model", f"is required, since several are served: {_model_names(catalog)}")
-    if pool := _by_adapter_or_alias(catalog, name) or _as_it_was_served(catalog, str(name)):
+    if pool := _by_other_name(catalog, name) or _as_it_was_served(catalog, str(name)):
         return pool
     if only and (not catalog.strict_names or lora_in_model(name, only, guesses=True)):
         return only
@@ -67,7 +95,7 @@ def _is_a_name(name: object) -> bool:
     return isinstance(name, str) and name not in ("", PLACEHOLDER_MODEL)
 
 
-def _by_adapter_or_alias(catalog: Catalog, name: object) -> Pool | None:
+def _by_other_name(catalog: Catalog, name: object) -> Pool | None:
     pools = catalog.pools.values()
     loras = {pool: lora for pool in pools if (lora := lora_in_model(name, pool, guesses=False))}
     if len(loras) > 1:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from tokenway.config.access import AccessFlags
 from tokenway.config.images import ImageFlags
+from tokenway.config.models import ModelFlags
 from tokenway.config.observing import DEFAULT_PROMETHEUS_PORT, ObservingFlags
 from tokenway.config.reliability import HealthFlags, LimitFlags, RetryFlags
-from tokenway.config.routing import ModelFlags, RoutingFlags
+from tokenway.config.routing import RoutingFlags
 from tokenway.config.serving import ListeningFlags, SharingFlags, StoringFlags
 from tokenway.config.sessions import SessionFlags
 from tokenway.config.workers import DiscoveryFlags, WorkerFlags

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 from collections.abc import Callable, Container, Iterable
 from difflib import get_close_matches
 from typing import Any, TypeVar, cast
@@ -96,6 +97,16 @@ def bounded(kind: Callable[[str], float], low: float, high: float = 2**63) -> Ca
         return value
 
     return number
+
+
+def json_mapping(text: str) -> dict[str, Any]:
+    """An argparse type for a setting that the file can also write as a YAML mapping."""
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("must be a JSON object, or a mapping in the file")
 
 
 PORT = bounded(int, 0, 65535)

@@ -1,40 +1,8 @@
-"""How a request's model is read, and how its worker is chosen."""
+"""How a request's worker is chosen."""
 
 from dataclasses import dataclass
 
 from tokenway.config.options import COUNT, bounded, option
-
-MODEL = "Model"
-
-
-@dataclass
-class ModelFlags:
-    model_path: str | None = option(None, MODEL, "folder or hub name of the model")
-    tokenizer_path: str | None = option(
-        None, MODEL, "folder or hub name; else --model-path, else what the worker reports"
-    )
-    tokenize_in_router: bool = option(
-        False, MODEL, "send token ids to SGLang's http:// workers too, in place of relaying"
-    )
-    strict_model_names: bool = option(
-        False, MODEL, "answer an unknown model name with a 404, even where one model is served"
-    )
-    chat_template: str | None = option(
-        None,
-        MODEL,
-        "a template in place of the model's: a file, deepseek-v3.2 or deepseek-v4",
-        metavar="FILE",
-    )
-    tool_call_parser: str | None = option(
-        None, MODEL, "the format of its tool calls; else learned from the template", metavar="NAME"
-    )
-    reasoning_parser: str | None = option(
-        None, MODEL, "the format of its reasoning; else learned from the template", metavar="NAME"
-    )
-    stops_skip_reasoning: bool = option(
-        False, MODEL, "match a chat's stop strings in its answer alone, and not in its reasoning"
-    )
-
 
 ROUTING = "Routing"
 

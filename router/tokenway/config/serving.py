@@ -1,11 +1,14 @@
 """Where the router listens, how many processes serve, and where they keep their state."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from tokenway.config.options import PORT, ConfigError, bounded, option
 
 LISTENING = "Listening"
+_USUAL_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass
@@ -14,6 +17,32 @@ class ListeningFlags:
     port: int = option(30000, LISTENING, "port to listen on", type=PORT)
     grpc_port: int | None = option(
         None, LISTENING, "port that serves gRPC too; see docs/grpc.md", type=PORT
+    )
+    cors_allowed_origins: list[str] = option(
+        [], LISTENING, "origins whose pages may call the router, or * alone", metavar="ORIGIN"
+    )
+
+    def check(self) -> None:
+        self.allowed_origins()
+
+    def allowed_origins(self) -> set[str]:
+        """As browsers write them."""
+        given = set(" ".join(self.cors_allowed_origins).replace(",", " ").split())
+        if "*" in given and len(given) > 1:
+            raise ConfigError("--cors-allowed-origins: * allows every origin, so give it alone")
+        return given if "*" in given else set(map(_as_origin, given))
+
+
+def _as_origin(text: str) -> str:
+    with suppress(ValueError):
+        url = urlsplit(text)
+        if url.scheme and url.hostname and not url.path.strip("/") and not set("*@?#") & set(text):
+            host = url.hostname.encode("idna").decode()
+            port = "" if url.port in (None, _USUAL_PORTS.get(url.scheme)) else f":{url.port}"
+            return f"{url.scheme}://{f'[{host}]' if ':' in host else host}{port}"
+    raise ConfigError(
+        f"--cors-allowed-origins: {text.rpartition('@')[2]!r} is no origin; give a scheme, a whole "
+        "host name and perhaps a port, as in https://app.example.com"
     )
 
 

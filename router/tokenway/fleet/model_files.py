@@ -1,4 +1,4 @@
-"""Loads each tokenizer, with the files beside it, once."""
+"""Loads each tokenizer, with the files beside it, once, and again for a model's own settings."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenway.backends.adapter import Adapter, TokenizerSource
 from tokenway.config import RouterConfig
+from tokenway.config.models import Choice, Choices
 from tokenway.config.options import ConfigError, did_you_mean
 from tokenway.fleet.hub import ModelNotFoundError, locate
 from tokenway.fleet.tokenizer_archive import unpack_tokenizer
@@ -34,25 +35,37 @@ class ModelFiles:
 
 class ModelFileCache:
     def __init__(self, config: RouterConfig) -> None:
-        self._override = config.tokenizer_path or config.model_path
-        self._override_flag = "--tokenizer-path" if config.tokenizer_path else "--model-path"
-        self._template = _read_template(config.chat_template) if config.chat_template else None
-        self._tool_format = _known("--tool-call-parser", config.tool_call_parser, TOOL_PARSER_NAMES)
-        self._reasoning_format = _known(
-            "--reasoning-parser", config.reasoning_parser, REASONING_PARSER_NAMES
-        )
-        self._loading: dict[str, asyncio.Task[ModelFiles]] = {}
+        self._default = _Loader(config.default_choices())
+        self._by_model = {name: _Loader(own) for name, own in config.choices_by_model().items()}
 
     async def check_flags(self) -> None:
         """A wrong path fails the start, and not the first request."""
+        for loader in self._default, *self._by_model.values():
+            await loader.check()
+
+    async def get(
+        self, model: str, reported_path: str, adapter: Adapter | None = None
+    ) -> ModelFiles:
+        return await self._by_model.get(model, self._default).get(reported_path, adapter)
+
+
+class _Loader:
+    def __init__(self, choices: Choices) -> None:
+        self._override = choices.get("tokenizer_path")
+        self._template = _read_template(choices.get("chat_template"))
+        self._tool_format = _known(choices.get("tool_call_parser"), TOOL_PARSER_NAMES)
+        self._reasoning_format = _known(choices.get("reasoning_parser"), REASONING_PARSER_NAMES)
+        self._loading: dict[str, asyncio.Task[ModelFiles]] = {}
+
+    async def check(self) -> None:
         if self._override:
             try:
-                await self.get(self._override)
+                await self.get(self._override.value)
             except ModelFileError as error:
-                raise ConfigError(f"{self._override_flag}: {error}") from None
+                raise ConfigError(f"{self._override.origin}: {error}") from None
 
     async def get(self, reported_path: str, adapter: Adapter | None = None) -> ModelFiles:
-        path = self._override or reported_path
+        path = self._override.value if self._override else reported_path
         if path not in self._loading:
             self._loading[path] = asyncio.create_task(self._obtain(path, adapter))
         try:
@@ -121,21 +134,23 @@ class ModelFileCache:
         return template
 
 
-def _read_template(path: str) -> Sources:
+def _read_template(choice: Choice | None) -> Sources | None:
+    if choice is None:
+        return None
     try:
-        sources = read_sources(Path(path))
+        sources = read_sources(Path(choice.value))
         ChatTemplate.of(sources, {})
     except ModelFileError as error:
-        raise ConfigError(f"--chat-template: {error}") from None
+        raise ConfigError(f"{choice.origin}: {error}") from None
     return sources
 
 
-def _known(flag: str, name: str | None, names: Collection[str]) -> str | None:
-    if name in (None, "auto"):
+def _known(choice: Choice | None, names: Collection[str]) -> str | None:
+    if choice is None:
         return None
-    if name not in names:
+    if (name := choice.value) not in names:
         raise ConfigError(
-            f"{flag}: {name!r} is unknown; these are known: {', '.join(sorted(names))}"
+            f"{choice.origin}: {name!r} is unknown; these are known: {', '.join(sorted(names))}"
             + did_you_mean(name, names)
         )
     return name

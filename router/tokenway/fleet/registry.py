@@ -15,6 +15,7 @@ from tokenway.fleet.member import Member, worker_id
 from tokenway.fleet.model_files import ModelFileCache, ModelFiles
 from tokenway.fleet.models import NameHistory, settle_model
 from tokenway.fleet.monitor import Monitor
+from tokenway.fleet.name_warnings import NameWarnings
 from tokenway_pipeline.base.errors import TokenwayError, WorkerError
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Role, Worker, can_serve
 from tokenway_pipeline.fleet.health import Health
@@ -31,6 +32,7 @@ class Registry:
         self._config = config
         self._history = history or NameHistory()
         self._files = ModelFileCache(config)
+        self._name_warnings = NameWarnings(config)
         self._members: dict[Address, Member] = {}
         self._tasks: dict[Member, asyncio.Task[None]] = {}  # a monitor, or a removed one's drain
         self._known_pools: dict[str, Pool] = {}  # Running requests hold on to an emptied one.
@@ -189,7 +191,7 @@ class Registry:
             known = member.description
             if member.pool_name == pool.name and known and known.profile.takes_samples:
                 try:
-                    files = await self._files.get(known.tokenizer_path)
+                    files = await self._files.get(pool.name, known.tokenizer_path)
                 except ModelFileError as error:
                     problem = error
                     continue
@@ -209,11 +211,12 @@ class Registry:
     async def _files_for(self, member: Member, description: Description) -> ModelFiles | None:
         """None for a worker that is only relayed to."""
         path, can_do_both = description.tokenizer_path, description.profile.takes_samples
+        name = self._pool_name(member, description)
         if not member.worker.relays or (can_do_both and self._config.tokenize_in_router):
-            return await self._files.get(path, member.adapter)
-        if can_do_both and self._pool_name(member, description) in self._tokenized:
+            return await self._files.get(name, path, member.adapter)
+        if can_do_both and name in self._tokenized:
             try:
-                return await self._files.get(path)
+                return await self._files.get(name, path)
             except ModelFileError as error:
                 logger.warning("%s gets no token ids: %s", member.worker.url, error)
         return None
@@ -256,7 +259,10 @@ class Registry:
         """The pools are replaced, never changed in place: another thread prepares long prompts."""
         pools = {name: pool for name, pool in self._known_pools.items() if pool.workers}
         history, strict = self._history, self._config.strict_model_names
-        self.catalog = Catalog(pools, history.models, history.variants, strict)
+        aliases = self._config.model_aliases
+        self.catalog = Catalog(pools, history.models, history.variants, strict, aliases)
+        answered = all(member.pool_name for member in self._members.values())
+        self._name_warnings.review(self.catalog, all_have_answered=answered)
 
     async def _close_when_idle(self, member: Member) -> None:
         while member.local_load:

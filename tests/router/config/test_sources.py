@@ -19,6 +19,7 @@ MEANING = RouterConfig(
     request_timeout_secs=1800,
 )
 AS_JSON = json.dumps(dataclasses.asdict(MEANING), indent="\t")
+WORDS = ["7", "1", "a=b", '{"a":{"b":"c"}}']
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_every_flag_means_the_same_as_a_variable_and_as_a_key(read):
     actions = {action.dest: action for action in router_parser("tokenway", "")._actions}
     for field in dataclasses.fields(RouterConfig):
         action = actions[field.name]
-        words = [c for c in action.choices or () if c != action.default] or ["7", "1", "a=b"]
+        words = [c for c in action.choices or () if c != action.default] or WORDS
         word = "true" if action.nargs == 0 else next(w for w in words if fits(read, action, w))
         expected = read([action.option_strings[0], word])
         assert getattr(expected, field.name) != getattr(RouterConfig(), field.name)

@@ -166,9 +166,11 @@ class ControlRoutes:
         served = ", ".join(map(repr, pools))
         if name is None and len(pools) > 1:
             raise FieldError("model", f"is required, since several are served: {served}")
-        if name is not None and name not in pools:
-            raise FieldError("model", f"{name[:200]!r} is not among those served: {served}")
-        return name or EVERY_MODEL
+        if name is None or name in pools:
+            return name or EVERY_MODEL
+        if (meant := self._registry.catalog.model_aliases.get(name, name)) in pools:
+            return meant
+        raise FieldError("model", f"{name[:200]!r} is not among those served: {served}")
 
     async def flush_cache(self, _: web.Request) -> web.Response:
         flushed, failures = await ask_all(self._registry.members, lambda m: m.adapter.flush_cache())

@@ -7,6 +7,7 @@ from aiohttp import HttpVersion11, web
 
 from tokenway.aiohttp_internals import body_if_arrived, write_state
 from tokenway.api.http.bodies import as_client_error, error_response, read_bytes
+from tokenway.api.http.cors import CORS_HEADERS
 from tokenway.api.http.wire import Wire, WriteBatch, in_turns, send_whole
 from tokenway.api.uploads import Uploads
 from tokenway.api.warnings import warning_headers
@@ -44,7 +45,7 @@ class HttpExchange:
         self._batch = batch
         self.headers: Mapping[str, str] = request.headers
         self.status = 200
-        self._headers: dict[str, str] = {"Content-Type": "application/json"}
+        self._headers: dict[str, str] = {"Content-Type": "application/json", **CORS_HEADERS.get()}
         self._body: bytes | Iterator[bytes] = b""
         self._length: int | None = None
         self._wire: Wire | None = None  # set once a stream has begun

@@ -16,6 +16,7 @@ from tokenway.api.http.bodies import (
     postpone_continue,
 )
 from tokenway.api.http.controls import ENGINE_CALLS
+from tokenway.api.http.cors import allow_origins
 from tokenway.api.http.exchange import HttpExchange
 from tokenway.api.http.listening import SHORTCUTS
 from tokenway.api.http.sessions import AGENT_PATHS, SESSION
@@ -134,7 +135,8 @@ def _inference(dialect: Dialect[Any], handlers: Handlers) -> TenantHandler:
 
 
 def make_app(config: RouterConfig, handlers: Handlers) -> web.Application:
-    routes = [route for group in route_groups(config, handlers) for route in group.routes]
+    groups = route_groups(config, handlers)
+    routes = [route for group in groups for route in group.routes]
     # Anthropic's clients add /v1 to a session's base URL, which has it already.
     routes += [
         (method, path.replace("/v1/", "/v1/v1/"), handler)
@@ -145,11 +147,10 @@ def make_app(config: RouterConfig, handlers: Handlers) -> web.Application:
         client_max_size=config.max_payload_size, middlewares=[close_if_unsent, error_bodies]
     )
     app[UPLOADS] = handlers.uploads
-    # A base URL that ends in a slash gives `//generate`; a careless path gives `/generate/`.
     app.add_routes(
         web.route(method, spelling, handler, expect_handler=postpone_continue)
         for method, path, handler in routes
-        for spelling in (path, path + "/", "/" + path)
+        for spelling in _spellings(path)
     )
     app.router.add_get("/", handlers.page.page)
     shortcuts: dict[str, Handler] = {
@@ -158,7 +159,15 @@ def make_app(config: RouterConfig, handlers: Handlers) -> web.Application:
         if path in handlers.inference
     }
     app[SHORTCUTS] = shortcuts
+    if origins := config.allowed_origins():
+        admin = {path for group in groups if group.name == "admin" for _, path, _ in group.routes}
+        allow_origins(app, origins, [each for path in admin for each in _spellings(path)])
     return app
+
+
+def _spellings(path: str) -> tuple[str, ...]:
+    """A base URL that ends in a slash gives `//generate`; a careless path gives `/generate/`."""
+    return path, path + "/", "/" + path
 
 
 _WARNING = "the store of --state-url is away, so this reached no other replica"

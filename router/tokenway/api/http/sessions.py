@@ -17,7 +17,7 @@ from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.bodies import as_utf8, parse_object, validate
-from tokenway_pipeline.preparation.pools import find_pool, warn_of_stand_in
+from tokenway_pipeline.preparation.pools import find_pool, resolve_alias, warn_of_stand_in
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.sessions import Sessions
 from tokenway_pipeline.sessions.miles import SamplesBody, as_samples
@@ -66,6 +66,9 @@ class SessionRoutes:
         content, audit, catalog = as_utf8(await read_bytes(request)), Audit(), self._fleet.catalog
         fields = parse_object(content) if content.strip() else {}
         unset = {name: value for name, value in self._defaults.items() if fields.get(name) is None}
+        # The session keeps its model, should the alias be given to another.
+        if meant := resolve_alias(catalog, fields.get("model")):
+            fields["model"] = meant
         options = validate(SessionOptions, fields | unset)
         audit.review_extras(options)
         pools, failures = options.pools(catalog), []

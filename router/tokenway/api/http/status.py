@@ -10,7 +10,13 @@ from tokenway.api.http.bodies import json_response
 from tokenway.fleet.registry import Registry
 from tokenway.peers import Peers
 from tokenway_pipeline.fleet import Pool
-from tokenway_pipeline.preparation.pools import UnknownLoraError, find_pool, lora_in_model
+from tokenway_pipeline.preparation.pools import (
+    UnknownLoraError,
+    find_pool,
+    lora_in_model,
+    resolve_alias,
+    served_names,
+)
 
 
 class StatusRoutes:
@@ -37,21 +43,29 @@ class StatusRoutes:
         return json_response(body, 200 if ready else 503)
 
     async def models(self, _: web.Request) -> web.Response:
-        pools = self._registry.pools.values()
+        catalog = self._registry.catalog
+        pools, aliases = catalog.pools.values(), catalog.model_aliases
         cards = [self._card(pool) for pool in pools]
         cards += [self._card(pool, lora) for pool in pools for lora in pool.lora_names()]
+        cards = [card for card in cards if card["id"] not in aliases]
+        served = served_names(catalog)
+        for alias, name in aliases.items():
+            if pool := served.get(name):
+                cards.append(self._card(pool, lora_in_model(name, pool, guesses=False), alias))
         return json_response({"object": "list", "data": cards})
 
     async def model(self, request: web.Request) -> web.Response:
-        name = request.match_info["name"].rstrip("/")
-        pool = find_pool(self._registry.catalog, name)
+        asked, catalog = request.match_info["name"].rstrip("/"), self._registry.catalog
+        name = resolve_alias(catalog, asked) or asked
+        pool = find_pool(catalog, name)
         lora = lora_in_model(name, pool, guesses=True)
         if lora is not None and lora not in pool.lora_names():
             raise UnknownLoraError("model", lora, pool)
-        return json_response(self._card(pool, lora))
+        return json_response(self._card(pool, lora, None if name == asked else asked))
 
     async def model_info(self, request: web.Request) -> web.Response:
-        pool = find_pool(self._registry.catalog, request.query.get("model"))
+        name, catalog = request.query.get("model"), self._registry.catalog
+        pool = find_pool(catalog, resolve_alias(catalog, name) or name)
         members = [member for member in self._registry.members if member.pool_name == pool.name]
         description = max(members, key=lambda member: member.worker.healthy).description
         assert description is not None
@@ -72,8 +86,10 @@ class StatusRoutes:
             }
         return json_response(info)
 
-    def _card(self, pool: Pool, lora: str | None = None) -> dict[str, Any]:
-        return {
+    def _card(
+        self, pool: Pool, lora: str | None = None, alias: str | None = None
+    ) -> dict[str, Any]:
+        card = {
             "id": lora or pool.name,
             "object": "model",
             "created": self._started,
@@ -81,6 +97,7 @@ class StatusRoutes:
             "parent": lora and pool.name,
             "max_model_len": _context_length(pool),
         }
+        return card | {"id": alias, "alias_of": card["id"]} if alias else card
 
 
 def _context_length(pool: Pool) -> int | None:

@@ -28,7 +28,9 @@ _NOT_TO_WORKERS = _OWN | {
     "content-type",
     "proxy-authorization",
 }
-_NOT_TO_CLIENTS = _OWN | {"date", "server", "x-request-id"}
+# The engines let every origin read their replies. Which may is the router's to say.
+_CORS = {f"access-control-{n}" for n in ("allow-origin", "allow-credentials", "expose-headers")}
+_NOT_TO_CLIENTS = _OWN | _CORS | {"date", "server", "vary", "x-request-id"}
 _CREDENTIALS = {"authorization", "x-api-key"}
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from tokenway.config.options import ConfigError
-from tokenway.config.sources.raw import RawSetting, Value
+from tokenway.config.sources.raw import RawSetting, Section, Value
 
 _NULLS = ("null", "Null", "NULL", "~")
 _UNTAGGED = ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map")
@@ -84,7 +84,14 @@ def value_of(node: yaml.Node, path: str, depth: int = 0) -> Value | None:
     if isinstance(node, yaml.SequenceNode):
         items = (value_of(item, path, depth + 1) for item in node.value)
         return [item for item in items if item is not None]
-    return {str(key.value): value_of(item, path, depth + 1) or "" for key, item in node.value}
+    section = Section()
+    section.places = {}
+    for key, item in node.value:
+        name, place = str(key.value), place_of(path, key)
+        if name in section:
+            raise ConfigError(f"{place}: this key is already set at {section.places[name]}")
+        section[name], section.places[name] = value_of(item, path, depth + 1) or "", place
+    return section
 
 
 def place_of(path: str, node: yaml.Node) -> str:

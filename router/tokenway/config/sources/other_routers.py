@@ -45,7 +45,7 @@ REFUSED = {
     "discovery-provider discovery-file discovery-check-interval-secs": (
         "Give `--service-discovery`, or call `POST /workers`"
     ),
-    "model-alias model-id-from": "Name the model on the worker, with `--served-model-name`",
+    "model-id-from": "Name the model on the worker, with `--served-model-name`",
     "health-check-port": "Probe `/liveness` and `/readiness` on `--port`",
     "routing-key-override sticky-sessions": (
         "Give `--policy manual`, and send `X-SMG-Routing-Key`"
@@ -64,7 +64,6 @@ REFUSED = {
     ),
     "zmq-engine-count": "Reach workers over gRPC or HTTP",
     "kv-connector-annotation kv-engine-id-annotation": "Pods give only their bootstrap port",
-    "cors-allowed-origins": "Set CORS headers at the ingress",
     "request-id-headers": "Send `X-Request-Id`",
 }
 

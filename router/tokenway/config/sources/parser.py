@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from typing import Any
 
-from tokenway.config.options import ConfigError, did_you_mean, is_secret
+from tokenway.config.options import ConfigError, did_you_mean, is_secret, json_mapping
 from tokenway.config.sources.other_routers import MissingFlag
 from tokenway.config.sources.raw import (
     RawSetting,
@@ -164,6 +164,11 @@ def store(
     parser: argparse.ArgumentParser,
     namespace: argparse.Namespace,
 ) -> None:
+    if action.type is json_mapping and not isinstance(value, Words | str):
+        if not isinstance(value, dict):
+            raise BadValue("takes a mapping, not a list")
+        setattr(namespace, action.dest, value)
+        return
     for words in _uses(value, action):
         if action.nargs == 0:
             if _is_on(words):

@@ -15,6 +15,13 @@ class Words(tuple[str, ...]):
 Value = Words | str | list["Value"] | dict[str, "Value"]
 
 
+class Section(dict[str, Value]):
+    """A mapping in a file."""
+
+    places: dict[str, str]
+    """The file and line of each key."""
+
+
 @dataclass(frozen=True, slots=True)
 class RawSetting:
     written: str
