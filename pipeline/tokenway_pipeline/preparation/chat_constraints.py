@@ -10,6 +10,7 @@ from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model.formats import (
     ConstraintError,
     GrammarEngine,
+    ModelFormats,
     ReplyConstraint,
     constrain_answer,
     constrain_calls,
@@ -45,16 +46,8 @@ def settle_constraint(
     field = field or _calls_field(offer, parallel)
     try:
         if answer is None:
-            constraint = constrain_calls(
-                reasoning,
-                tool_format,
-                offer.tools,
-                prompt_tail,
-                engine,
-                required=offer.required,
-                name=offer.name,
-                parallel=parallel,
-                only_these=offer.is_partial,
+            constraint = _constrain_calls(
+                offer, parallel, prompt_tail, target.model.formats, engine
             )
         elif answer.kind == "structural_tag":
             # The client's own grammar, which may well describe calls.
@@ -87,6 +80,33 @@ def settle_constraint(
     if constraint.require_reasoning:
         audit.need(f"reasoning before {field}", Feature.DEFERRED_GRAMMAR)
     return field, constraint
+
+
+def _constrain_calls(
+    offer: Offer, parallel: bool, prompt_tail: str, formats: ModelFormats, engine: GrammarEngine
+) -> ReplyConstraint | None:
+    """An agent's next turn most often needs the same grammar."""
+    reasoning, tool_format = formats.reasoning, formats.tools
+    opening = read_opening(reasoning, tool_format, prompt_tail)
+    # Only Harmony's grammars read more of the prompt than its opening.
+    start = prompt_tail if opening.harmony else opening
+    demands = (offer.tools, offer.required, offer.name, offer.is_partial, parallel)
+    inputs = (demands, start, reasoning, tool_format, engine)
+    last_inputs, constraint = offer.listed.last_constraint
+    if inputs != last_inputs:
+        constraint = constrain_calls(
+            reasoning,
+            tool_format,
+            offer.tools,
+            prompt_tail,
+            engine,
+            required=offer.required,
+            name=offer.name,
+            parallel=parallel,
+            only_these=offer.is_partial,
+        )
+        offer.listed.last_constraint = (inputs, constraint)
+    return constraint
 
 
 def with_patterns(offer: Offer, patterns: Mapping[str, str], target: Target, audit: Audit) -> Offer:

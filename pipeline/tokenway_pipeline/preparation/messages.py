@@ -18,6 +18,8 @@ from tokenway_pipeline.preparation.conversation import Message, ToolCall
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# Not strict, since models write line breaks into strings.
+_decode_json = json.JSONDecoder(strict=False).decode
 # Takes an `image_url` part and its field, and gives the part for the template.
 ImageReader = Callable[[dict[str, Any], str], dict[str, Any]]
 
@@ -122,8 +124,7 @@ def _decode_arguments(text: str, audit: Audit) -> dict[str, Any]:
     if text.strip() in ("", "null"):
         return {}
     try:
-        # Not strict, since models write line breaks into strings.
-        arguments = json.loads(text, strict=False)
+        arguments = _decode_json(text)
         if _SURROGATE_ESCAPE.search(text):
             json.dumps(arguments, ensure_ascii=False).encode()  # Half a pair is no character.
         if isinstance(arguments, dict):

@@ -8,6 +8,7 @@ from tokenway_pipeline.base.errors import CONTEXT_EXCEEDED, FieldError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.packed_ids import PackedIds, largest
+from tokenway_pipeline.model.tokenizer.kept_ids import Recurring
 from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError
 from tokenway_pipeline.ports.engine import Image
 
@@ -42,10 +43,16 @@ def is_batch(given: PromptInput) -> bool:
 
 
 def read_prompt(
-    given: str | Sequence[int], field: str, model: Model, *, add_special_tokens: bool = True
+    given: str | Sequence[int],
+    field: str,
+    model: Model,
+    *,
+    add_special_tokens: bool = True,
+    recurring: Recurring | None = None,
 ) -> Prompt:
     if isinstance(given, str):
-        ids = encode_text(given, field, model, add_special_tokens, model.max_prompt_length)
+        most = model.max_prompt_length
+        ids = encode_text(given, field, model, add_special_tokens, most, recurring)
         prompt = Prompt(ids, given)
         # A tokenizer can know a token that the model has no embedding for.
         if model.tokenizer.size > model.vocab_size:
@@ -61,13 +68,20 @@ def read_prompt(
 
 
 def encode_text(
-    text: str, field: str, model: Model, add_special_tokens: bool, most: int | None = None
+    text: str,
+    field: str,
+    model: Model,
+    add_special_tokens: bool,
+    most: int | None = None,
+    recurring: Recurring | None = None,
 ) -> PackedIds:
     """With `most`, a text that has far more tokens is refused before all are made."""
     if len(text) > limits.MAX_CHARS_PER_TOKEN * model.context_length:
         raise PromptTooLongError(field, f"{len(text)} characters", model)
     try:
-        return model.tokenizer.encode_packed(text, add_special_tokens=add_special_tokens, most=most)
+        return model.tokenizer.encode_packed(
+            text, add_special_tokens=add_special_tokens, most=most, recurring=recurring
+        )
     except TooManyTokensError as error:
         raise PromptTooLongError(field, str(error), model) from None
 

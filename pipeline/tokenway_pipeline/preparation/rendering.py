@@ -37,7 +37,7 @@ def render_chat(
     template = template.for_tools if offer.tools else template
     read_image = partial(images.read, template) if images else None
     messages = prepare_messages(chat.messages, template.habits, audit, read_image)
-    tools = prepare_tools(chat, template, audit) if offer.tools else None
+    tools = prepare_tools(offer, template, audit) if offer.tools else None
     variables = _variables(chat, template, audit)
     if chat.continue_final_message:
         _mark_end(messages[-1], variables)
@@ -69,17 +69,11 @@ def render_within_context(
         raise PromptTooLongError(field, str(error), model) from None
 
 
-def prepare_tools(chat: Conversation, template: ChatTemplate, audit: Audit) -> list[dict[str, Any]]:
-    """As the client wrote them where possible, since most templates print each as JSON."""
-    if "tools" not in template.variables:
-        return chat.tools
-    tools = []
-    for tool in chat.tools:
-        form = template.tool_forms.of(tool["function"])
-        for field in form.omitted:
-            audit.warn(f"tools[].function.{field}", "the chat template does not show all of it")
-        tools.append({**tool, "function": form.function})
-    return tools
+def prepare_tools(offer: Offer, template: ChatTemplate, audit: Audit) -> list[dict[str, Any]]:
+    shown = offer.listed.shown_by(template)
+    for field in shown.omitted:
+        audit.warn(f"tools[].function.{field}", "the chat template does not show all of it")
+    return shown.tools
 
 
 def _warn_of_omissions(

@@ -6,6 +6,7 @@ from tokenway_pipeline.fleet import can_serve
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.formats.opening import read_opening
+from tokenway_pipeline.model.tokenizer.kept_ids import Recurring
 from tokenway_pipeline.ports.engine import CacheKeys, Constraint
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.chat_constraints import settle_constraint, with_patterns
@@ -21,7 +22,6 @@ from tokenway_pipeline.preparation.generation import (
     Generation,
     RawPrompt,
     SampleOptions,
-    SessionTurn,
 )
 from tokenway_pipeline.preparation.images import ChatImages, check_beside_images, refuse_beside_ids
 from tokenway_pipeline.preparation.pools import Target, for_each_prompt
@@ -44,7 +44,9 @@ def make_samples(
         # The prompts of a batch often share these, and reading them can be most of the work.
         is_shared = options.sampling is settled
         if isinstance(asked, ChatPrompt):
-            prompt, options, parsing, stops = _prepare_chat(asked, options, target, session, audit)
+            prompt, options, parsing, stops = _prepare_chat(
+                asked, options, target, generation, audit
+            )
         else:
             prompt = _read_raw(asked, model)
             stops = stops if is_shared else read_stops(options, model)
@@ -108,15 +110,26 @@ def _cache_keys(generation: Generation, prompt_index: int, audit: Audit) -> Cach
     return CacheKeys(**keys) if keys else None
 
 
-def _read_raw(raw: RawPrompt, model: Model) -> Prompt:
-    return read_prompt(raw.given, raw.field, model, add_special_tokens=raw.add_special_tokens)
+def _read_raw(raw: RawPrompt, model: Model, recurring: Recurring | None = None) -> Prompt:
+    return read_prompt(
+        raw.given, raw.field, model, add_special_tokens=raw.add_special_tokens, recurring=recurring
+    )
+
+
+def _recurring(chat: ChatPrompt, generation: Generation, model: Model) -> Recurring | None:
+    """A lone message repeats no history and no instructions, so it is spared the search."""
+    conversation, fields = chat.conversation, generation.cache_fields
+    if model.chat_template is None or (len(conversation.messages) == 1 and not conversation.tools):
+        return None
+    salt = repr((fields.cache_salt, fields.extra_key)) if fields else ""
+    return Recurring(model.chat_template.source, salt)
 
 
 def _prepare_chat(
     chat: ChatPrompt,
     options: SampleOptions,
     target: Target,
-    session: SessionTurn | None,
+    generation: Generation,
     audit: Audit,
 ) -> tuple[Prompt, SampleOptions, Parsing | None, Stops]:
     """The options come back with the one constraint that the chat's tools and format make."""
@@ -129,13 +142,14 @@ def _prepare_chat(
         conversation = with_template_fields(conversation, model, audit)
     else:
         refuse_beside_ids(conversation, raw.field)
-    if session:
+    if session := generation.session:
         prompt = session.prompt(conversation, offer, target, audit)
+    elif raw is None:
+        text = render_within_context(conversation, offer, model, audit, images, chat.field)
+        raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
+        prompt = images.attach_to(_read_raw(raw, model, _recurring(chat, generation, model)))
     else:
-        if raw is None:
-            text = render_within_context(conversation, offer, model, audit, images, chat.field)
-            raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
-        prompt = images.attach_to(_read_raw(raw, model))
+        prompt = _read_raw(raw, model)
     tail, parallel, constraint = read_prompt_tail(prompt, model), chat.parallel_tool_calls, None
     if settled := settle_constraint(options.constraints, offer, parallel, tail, target, audit):
         field, constraint = settled

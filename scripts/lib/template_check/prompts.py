@@ -46,7 +46,7 @@ def _reference_prompt(
     chat: Conversation, template: ChatTemplate, reference: Any, *, tokenize: bool
 ) -> Any:
     messages = prepare_messages(chat.messages, template.habits, Audit())
-    tools = prepare_tools(chat, template, Audit())
+    tools = prepare_tools(read_offer(chat), template, Audit())
     try:
         return reference.apply_chat_template(
             template.fit(messages, has_tools=bool(tools)),

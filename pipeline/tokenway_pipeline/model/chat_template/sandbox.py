@@ -19,6 +19,24 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length"})
 
 
+class _Fixed:
+    """A value that is rendered again and again and never changes, so its JSON can be kept."""
+
+    # With the options that it was written with. A template cannot read a name like this.
+    _json: tuple[object, str] = (None, "")
+
+
+class FixedDict(_Fixed, dict[str, Any]):
+    pass
+
+
+class FixedList(_Fixed, list[Any]):
+    pass
+
+
+_DICTS = frozenset({dict, FixedDict})
+
+
 class JinjaRenderer:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         try:
@@ -56,7 +74,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """The same rules, with a short way for what templates read for each message."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        if type(obj) in _DICTS and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_FACTS:
             return getattr(obj, attribute)
@@ -80,6 +98,12 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **rest: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if isinstance(value, _Fixed):
+        options, text = value._json
+        if options != (asked := (ensure_ascii, indent, rest)):
+            text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
+            value._json = (asked, text)
+        return text
     value = list(value) if isinstance(value, GeneratorType) else value  # as `map` gives
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
 

@@ -14,6 +14,7 @@ from typing import Any
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model.chat_template.habits import BLANK_DETAILS, Habits, Json, Render
 from tokenway_pipeline.model.chat_template.message_forms import give_form
+from tokenway_pipeline.model.chat_template.sandbox import FixedDict, FixedList
 
 _REMEMBERED_TOOLS = 512
 _LONGEST_REMEMBERED = 32_768
@@ -29,13 +30,28 @@ class ToolForm:
     omitted: tuple[str, ...] = ()  # the function's fields that the template does not show whole
 
 
+@dataclass(frozen=True, slots=True)
+class ShownTools:
+    tools: list[Json]
+    omitted: tuple[str, ...]  # as in `ToolForm`, for any of them
+
+
 class ToolForms:
     def __init__(self, render: Render, habits: Habits) -> None:
         self._render, self._habits = render, habits
         self._question = give_form([{"role": "user", "content": "question"}], habits)
         self._remembered = lru_cache(_REMEMBERED_TOOLS)(self._find)
 
-    def of(self, function: Json) -> ToolForm:
+    def of_all(self, tools: list[Json]) -> ShownTools:
+        """As the client wrote them where possible, since most templates print each as JSON."""
+        shown, omitted = FixedList(), list[str]()
+        for tool in tools:
+            form = self._of(tool["function"])
+            shown.append(FixedDict(tool, function=FixedDict(form.function)))
+            omitted += form.omitted
+        return ShownTools(shown, tuple(dict.fromkeys(omitted)))
+
+    def _of(self, function: Json) -> ToolForm:
         function = {key: value for key, value in function.items() if value is not None}
         if self._habits.needs_tool_details:
             function |= {key: blank for key, blank in BLANK_DETAILS.items() if key not in function}

@@ -1,12 +1,13 @@
 """Text to ids, and each id to its bytes, from whichever file the model ships."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
 
 from tokenway_pipeline.model.files import ModelFileError, read_eos_ids, read_special_tokens
 from tokenway_pipeline.model.packed_ids import PackedIds
+from tokenway_pipeline.model.tokenizer.kept_ids import KeptIds, Recurring
 from tokenway_pipeline.model.tokenizer.overflow import check_overflow
 from tokenway_pipeline.model.tokenizer.tekken import EncodedText, TekkenVocabulary
 from tokenway_pipeline.model.tokenizer.tiktoken_file import TiktokenVocabulary
@@ -19,10 +20,15 @@ class Vocabulary(Protocol):
     size: int
     added_tokens: dict[int, str]
     special_ids: set[int]
+    # The added tokens that are sought before a text is normalized, and inside words too.
+    literal_tokens: Collection[str]
     named_tokens: Mapping[str, str]  # those that the file itself names
 
     def id_of(self, token: str) -> int | None: ...
     def encode(self, text: str, add_special_tokens: bool) -> PackedIds: ...
+    def may_cut(self, text: str) -> bool:
+        """Whether each stretch between its added tokens is encoded by itself."""
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str: ...
     def piece(self, token_id: int) -> bytes: ...
 
@@ -78,6 +84,12 @@ class Tokenizer:
         eos_id = vocabulary.id_of(named_tokens.get("eos_token", ""))
         self.eos_ids = frozenset(eos_ids if eos_id is None else eos_ids | {eos_id})
         self.pieces = TokenTable(vocabulary.piece)
+        self._kept = KeptIds(
+            partial(vocabulary.encode, add_special_tokens=False),
+            self.added_tokens.values(),
+            vocabulary.literal_tokens,
+            named_tokens.values(),
+        )
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -96,7 +108,12 @@ class Tokenizer:
         return self.encode_packed(text, add_special_tokens=add_special_tokens).tolist()
 
     def encode_packed(
-        self, text: str, *, add_special_tokens: bool, most: int | None = None
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool,
+        most: int | None = None,
+        recurring: Recurring | None = None,
     ) -> PackedIds:
         """May raise `TooManyTokensError` for a text that has far more than `most`."""
         if type(text) is EncodedText:
@@ -104,6 +121,8 @@ class Tokenizer:
         if most is not None and len(text) > most:
             encode = partial(self._vocabulary.encode, add_special_tokens=add_special_tokens)
             check_overflow(text, most, encode, self.added_tokens.values())
+        if recurring and not add_special_tokens and self._vocabulary.may_cut(text):
+            return self._kept.encode(text, recurring)
         return self._vocabulary.encode(text, add_special_tokens)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:

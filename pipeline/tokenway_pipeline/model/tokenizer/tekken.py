@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +52,7 @@ class TekkenVocabulary:
             "eos_token": self.added_tokens[inner.eos_id],
         }
         self._ids = {token: token_id for token_id, token in self.added_tokens.items()}
+        self.literal_tokens: Collection[str] = self._ids
         self._special = re.compile(f"({'|'.join(map(re.escape, self._ids))})")
 
     def id_of(self, token: str) -> int | None:
@@ -67,6 +68,9 @@ class TekkenVocabulary:
                 for stretch in split_long_runs(part):
                     ids.extend(self._inner.encode(stretch, bos=False, eos=False))
         return ids
+
+    def may_cut(self, text: str) -> bool:
+        return True
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         hidden = self.special_ids if skip_special_tokens else ()

@@ -8,7 +8,7 @@ import ast
 import base64
 import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tokenway_pipeline.model.files import (
@@ -37,6 +37,8 @@ _KIMI_PATTERN = "|".join(
 # tiktoken's regex runs out of stack on a long enough run, so Kimi's own code cuts at this length.
 _LONGEST_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST_RUN},}}|(?<!\s)\s{{{_LONGEST_RUN},}}")
+_HALF = _LONGEST_RUN // 2
+_HALF_RUN = re.compile(rf"\S{{{_HALF}}}|\s{{{_HALF}}}")
 
 
 class TiktokenVocabulary:
@@ -58,6 +60,7 @@ class TiktokenVocabulary:
             i for i in self.added_tokens if i not in listed or listed[i].get("special")
         }
         self._ids = {token: token_id for token_id, token in self.added_tokens.items()}
+        self.literal_tokens: Collection[str] = self._ids
         named = read_special_tokens(path.parent)
         self.special_ids |= {self._ids[token] for token in named.values() if token in self._ids}
         if "eos_token" in named and named["eos_token"] not in self._ids:
@@ -81,6 +84,10 @@ class TiktokenVocabulary:
             ids.extend(self._inner.encode(stretch, allowed_special="all"))
         return ids
 
+    def may_cut(self, text: str) -> bool:
+        """A long run is split by the count from its start, across any special tokens."""
+        return not _may_have_long_run(text)
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         hidden = self.special_ids if skip_special_tokens else ()
         return b"".join(self.piece(i) for i in ids if i not in hidden).decode(errors="replace")
@@ -94,11 +101,18 @@ class TiktokenVocabulary:
 
 def split_long_runs(text: str) -> Iterator[str]:
     start = 0
-    for run in _LONG_RUN.finditer(text) if len(text) > _LONGEST_RUN else ():
+    for run in _LONG_RUN.finditer(text) if _may_have_long_run(text) else ():
         for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
             yield text[start:cut]
             start = cut
     yield text[start:]
+
+
+def _may_have_long_run(text: str) -> bool:
+    """Any such run covers one of these stretches, and in prose each is ruled out at once."""
+    return len(text) > _LONGEST_RUN and any(
+        _HALF_RUN.match(text, start) for start in range(0, len(text), _HALF)
+    )
 
 
 def _find_pattern(path: Path) -> str:

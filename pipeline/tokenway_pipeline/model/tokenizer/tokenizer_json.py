@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ class JsonVocabulary:
         added = inner.added_tokens if COMPILES else inner.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_ids: set[int] = {i for i, token in added.items() if token.special}
+        self.literal_tokens: Collection[str] = [
+            token.content for token in added.values() if not (token.normalized or token.single_word)
+        ]
         self.named_tokens: Mapping[str, str] = {}
         self._anchor = self.encode("a", False).tolist()
         self._anchor_length = len(self.decode(self._anchor, False))
@@ -44,6 +47,9 @@ class JsonVocabulary:
                 [text], add_special_tokens=add_special_tokens
             )
         return array("I", encoding.ids)
+
+    def may_cut(self, text: str) -> bool:
+        return True
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         text: str = self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
