@@ -83,7 +83,7 @@ def _run(parser: SettingsParser, namespace: argparse.Namespace) -> None:
     from tokenway.server import run_router
 
     with parser.naming_origins():
-        run_router(read_flags(namespace, RouterConfig))
+        run_router(read_flags(namespace, RouterConfig), parser.file)
 
 
 def _warn_of_strangers(args: RouterConfig) -> None:

@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 class Tenants:
     """The tenants as they are now. Whether clients need keys is settled at the start."""
 
-    def __init__(self, config: RouterConfig) -> None:
-        self.current = config.read_tenants()
+    def __init__(self, config: RouterConfig, first: TenantList) -> None:
+        self.current = first
         self._header = config.tenant_header_name if config.trust_tenant_header else None
         self._admin_key = config.admin_api_key or config.api_key
         self.need_keys = bool(self.current.by_digest or (config.tenants_file and not self._header))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
-from tokenway.config.access import ClientTls
+from tokenway.config.tls import ClientTls
 
 _DEFAULT_PORTS = {"grpc": None, "grpcs": None, "http": 80, "https": 443}
 

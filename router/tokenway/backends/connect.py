@@ -10,6 +10,7 @@ from tokenway.backends.grpc.channel import GrpcChannel
 from tokenway.backends.http.call import connection_error
 from tokenway.backends.http.channel import HttpChannel
 from tokenway.config import RouterConfig
+from tokenway.config.tls import ClientTls
 from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.ports.engine import Backend
 from tokenway_pipeline.ports.engine_http import RelayBackend
@@ -31,8 +32,10 @@ UNPAIRED_PROTOCOLS = frozenset({"openai-http"})  # These have no way to hand ove
 class Connection:
     """Outlives the process at its address, which may come back as another engine."""
 
-    def __init__(self, address: Address, api_key: str | None, config: RouterConfig) -> None:
-        self._channel = _open_channel(address, api_key or config.worker_api_key, config)
+    def __init__(
+        self, address: Address, api_key: str | None, config: RouterConfig, tls: ClientTls
+    ) -> None:
+        self._channel = _open_channel(address, api_key or config.worker_api_key, config, tls)
         self.endpoint = self._channel.endpoint
         self._protocols = HTTP_PROTOCOLS if address.is_http else GRPC_PROTOCOLS
         self.protocol: str | None = None  # until the worker has answered
@@ -69,13 +72,13 @@ class Connection:
 
 
 def _open_channel(
-    address: Address, key: str | None, config: RouterConfig
+    address: Address, key: str | None, config: RouterConfig, tls: ClientTls
 ) -> GrpcChannel | HttpChannel:
     endpoint = Endpoint(
         address.host,
         address.port,
         connect_timeout=config.connect_timeout_secs,
-        tls=config.worker_tls() if address.uses_tls else None,
+        tls=tls if address.uses_tls else None,
         metadata=(("authorization", f"Bearer {key}"),) if key else (),
         admin_key=config.worker_admin_api_key,
     )

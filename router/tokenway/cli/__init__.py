@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command in _SERVERS:
             parser = _server_parser(command)
             args = parser.read(arguments)
+            args.config_file = parser.file
             with parser.naming_origins():
                 return int(args.run(args))
         args = _parser().parse_args(argv)
@@ -88,13 +89,19 @@ def _up(args: argparse.Namespace) -> int:
     from tokenway.cli.up import run_up
 
     config = read_flags(args, RouterConfig)
-    return run_up(config, pair=args.pair, engine=args.engine, engine_flags=args.engine_flags)
+    return run_up(
+        config,
+        file=args.config_file,
+        pair=args.pair,
+        engine=args.engine,
+        engine_flags=args.engine_flags,
+    )
 
 
 def _serve(args: argparse.Namespace) -> int:
     from tokenway.server import run_router
 
-    run_router(read_flags(args, RouterConfig))
+    run_router(read_flags(args, RouterConfig), args.config_file)
     return 0
 
 

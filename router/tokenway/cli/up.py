@@ -16,9 +16,10 @@ import uvloop
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.config.sources.raw import ROUTER_PREFIX
+from tokenway.config.sources.rereading import ConfigFile
 from tokenway.fleet.hub import DEFAULT_MODEL, ModelNotFoundError, locate
 from tokenway.server import open_service
-from tokenway.server.lifecycle import Service, serve_until_signalled, stop_signals
+from tokenway.server.lifecycle import Service, catch_signals, serve_until_signalled
 from tokenway.server.tuning import set_up_process
 
 DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
@@ -26,6 +27,7 @@ DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
 # The child's standard input closes when this process ends, even by SIGKILL. It then stops itself.
 _WORKER_MAIN = """
 import os, signal, sys, threading
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is meant for the router.
 from tokenway.cli import main
 def follow_parent():
     os.read(0, 1)
@@ -36,7 +38,12 @@ sys.exit(main())
 
 
 def run_up(
-    config: RouterConfig, *, pair: bool, engine: str = "embedded", engine_flags: Sequence[str] = ()
+    config: RouterConfig,
+    *,
+    file: ConfigFile | None = None,
+    pair: bool,
+    engine: str = "embedded",
+    engine_flags: Sequence[str] = (),
 ) -> int:
     config.check()
     is_embedded = engine == "embedded"
@@ -69,14 +76,16 @@ def run_up(
     if model == DEFAULT_MODEL and not config.chat_template:
         config = replace(config, chat_template=str(DEFAULT_TEMPLATE))
     set_up_process(config)
-    return uvloop.run(_run(replace(config, model_path=str(folder)), workers, model))
+    return uvloop.run(_run(replace(config, model_path=str(folder)), file, workers, model))
 
 
-async def _run(config: RouterConfig, workers: list[list[str]], model: str) -> int:
+async def _run(
+    config: RouterConfig, file: ConfigFile | None, workers: list[list[str]], model: str
+) -> int:
     async with AsyncExitStack() as stack:
-        signals = stack.enter_context(stop_signals())
+        signals = stack.enter_context(catch_signals())
         children = [await stack.enter_async_context(_worker(flags)) for flags in workers]
-        router = await stack.enter_async_context(open_service(config))
+        router = await stack.enter_async_context(open_service(config, file))
         greeting = asyncio.create_task(_greet(router, model, has_key=bool(config.api_key)))
         serving = asyncio.create_task(serve_until_signalled(router, signals, config))
         exits = [asyncio.create_task(child.wait()) for child in children]

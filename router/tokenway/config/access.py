@@ -1,40 +1,13 @@
 """Keys and certificates, towards clients and towards workers."""
 
 import re
-import ssl
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenway.config.options import ConfigError, option
 from tokenway.config.tenants import TenantList, read_tenants
+from tokenway.config.tls import ClientPem, KeyPair
 
 ACCESS = "Access"
-
-
-@dataclass(frozen=True, slots=True)
-class ClientTls:
-    """PEM files. Without `ca_paths` the system's authorities are trusted."""
-
-    ca_paths: tuple[str, ...] = ()
-    cert_path: str | None = None
-    key_path: str | None = None  # None when the certificate's file holds the key too
-
-    def __post_init__(self) -> None:
-        if self.key_path and not self.cert_path:
-            raise ValueError("a client key needs its certificate")
-
-    def context(self, alpn: Sequence[str] = ()) -> ssl.SSLContext:
-        """Read the files into a context that checks the server's certificate and name."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        for path in self.ca_paths:
-            context.load_verify_locations(path)
-        if not self.ca_paths:
-            context.load_default_certs()
-        if self.cert_path:
-            context.load_cert_chain(self.cert_path, self.key_path)
-        if alpn:
-            context.set_alpn_protocols(alpn)
-        return context
 
 
 @dataclass
@@ -84,12 +57,7 @@ class AccessFlags:
         if not re.fullmatch(r"[A-Za-z0-9_.-]+", self.tenant_header_name):
             raise ConfigError("--tenant-header-name must be the name of a header")
         self.read_tenants()
-        try:
-            if self.ca_cert_paths or self.client_cert_path or self.client_key_path:
-                self.worker_tls().context()
-        except (OSError, ValueError) as error:
-            flags = "--ca-cert-paths, --client-cert-path, --client-key-path"
-            raise ConfigError(f"{flags}: {error}") from None
+        self.read_worker_tls()
 
     def read_tenants(self) -> TenantList:
         """Reads the file anew at each call."""
@@ -97,15 +65,17 @@ class AccessFlags:
             self.tenants_file, self.tenant_api_keys, self.api_key, self.admin_api_key
         )
 
-    def server_tls(self) -> ssl.SSLContext | None:
+    def read_server_tls(self) -> KeyPair | None:
         if not self.server_cert_path and not self.server_key_path:
             return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            context.load_cert_chain(self.server_cert_path or "", self.server_key_path)
-        except OSError as error:
+            return KeyPair.read(self.server_cert_path, self.server_key_path)
+        except (OSError, ValueError) as error:
             raise ConfigError(f"--tls-cert-path, --tls-key-path: {error}") from None
-        return context
 
-    def worker_tls(self) -> ClientTls:
-        return ClientTls(tuple(self.ca_cert_paths), self.client_cert_path, self.client_key_path)
+    def read_worker_tls(self) -> ClientPem:
+        try:
+            return ClientPem.read(self.ca_cert_paths, self.client_cert_path, self.client_key_path)
+        except (OSError, ValueError) as error:
+            flags = "--ca-cert-paths, --client-cert-path, --client-key-path"
+            raise ConfigError(f"{flags}: {error}") from None

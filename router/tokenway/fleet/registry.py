@@ -11,6 +11,7 @@ from tokenway.backends.address import Address
 from tokenway.backends.connect import Connection
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
+from tokenway.config.tls import ClientTls
 from tokenway.fleet.member import Member, worker_id
 from tokenway.fleet.model_files import ModelFileCache, ModelFiles
 from tokenway.fleet.models import NameHistory, settle_model
@@ -28,8 +29,11 @@ EVERY_MODEL = ""
 
 
 class Registry:
-    def __init__(self, config: RouterConfig, history: NameHistory | None = None) -> None:
+    def __init__(
+        self, config: RouterConfig, tls: ClientTls, history: NameHistory | None = None
+    ) -> None:
         self._config = config
+        self._tls = tls
         self._history = history or NameHistory()
         self._files = ModelFileCache(config)
         self._name_warnings = NameWarnings(config)
@@ -113,7 +117,7 @@ class Registry:
             logger.warning("%s parses its own output: give it the parser flags too", url)
         if is_relayed_to and self._config.stops_skip_reasoning:
             logger.warning("%s matches stop strings itself, in the reasoning too", url)
-        connection = Connection(address, api_key, self._config)
+        connection = Connection(address, api_key, self._config, self._tls)
         health = Health(self._config.breaker_settings())
         worker = Worker(url, address.host, role, connection.backend, address.is_http, health)
         member = self._members[address] = Member(address, connection, worker, bootstrap_port)

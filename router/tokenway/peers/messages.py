@@ -70,6 +70,13 @@ class Started(Message):
     problem: str | None = None
 
 
+class Reloaded(Message):
+    """From a parent to its processes. It holds keys, so it must never go to another router."""
+
+    KIND = "Reloaded"
+    settings: bytes
+
+
 # Remote calls.
 
 

@@ -1,6 +1,6 @@
 """Keeps the registry in step with the workers that were added and removed through the API.
 
-Workers from flags and from discovery are not shared: every process has its own source.
+Workers from flags, the config file and discovery are not shared: every process has its own source.
 """
 
 import asyncio
@@ -29,6 +29,14 @@ class RegistrySync:
         self._state.at_worker_change.append(self._apply)
         peers.bus.at_heartbeat.append(self._record_vanished)
         peers.rpc.register(Method.AWAIT_WORKER, self.becomes_routable)
+
+    def is_registered(self, address: str) -> bool:
+        """Whether the API has added it."""
+        return address in self._applied
+
+    def was_removed(self, address: str, *, since: int) -> bool:
+        entry = self._state.workers.get(address)
+        return entry is not None and entry.removed and entry.stamp > since
 
     def drop_if_key_is_lost(self, url: str) -> None:
         """So that it can be registered anew, with its key."""

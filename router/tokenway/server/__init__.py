@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 import uvloop
 
-from tokenway.api.access import Tenants, warn_of_access
+from tokenway.api.access import warn_of_access
 from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.handlers import Handlers
 from tokenway.api.http.listening import listen, log_ports
 from tokenway.api.http.routes import make_app
 from tokenway.config import RouterConfig
+from tokenway.config.sources.rereading import ConfigFile
 from tokenway.fleet.discovery import discover_workers
 from tokenway.fleet.registry import Registry
 from tokenway.fleet.reports import follow_reports
@@ -30,10 +31,12 @@ from tokenway.peers.names import recall_names
 from tokenway.peers.publisher import with_publisher
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway.peers.subscriber import PlacementSubscriber
-from tokenway.server.lifecycle import Router, Service, serve_until_signalled, stop_signals
+from tokenway.server.lifecycle import Router, Service, catch_signals, serve_until_signalled
+from tokenway.server.live_settings import LiveSettings
 from tokenway.server.policies import make_selector
 from tokenway.server.processes.metrics import report_to_parent
 from tokenway.server.processes.supervisor import open_processes
+from tokenway.server.reloading import Reloader
 from tokenway.server.scraping import serve_metrics
 from tokenway.server.tuning import keep_heap, set_up_process
 from tokenway.store import open_store
@@ -51,32 +54,39 @@ class FromParent:
     peers: Peers
     sockets: list[socket.socket]
     counter: AdmissionCounter
+    live: LiveSettings
 
 
-def run_router(config: RouterConfig) -> None:
+def run_router(config: RouterConfig, file: ConfigFile | None = None) -> None:
     """Block until SIGINT or SIGTERM."""
 
     async def serve() -> None:
-        with stop_signals() as signals:
-            async with open_service(config) as router:
+        with catch_signals() as signals:
+            async with open_service(config, file) as router:
                 await serve_until_signalled(router, signals, config)
 
     set_up_process(config)
     uvloop.run(serve())
 
 
-def open_service(config: RouterConfig) -> AbstractAsyncContextManager[Service]:
-    return open_processes(config) if config.processes > 1 else open_router(config)
+def open_service(
+    config: RouterConfig, file: ConfigFile | None
+) -> AbstractAsyncContextManager[Service]:
+    return open_processes(config, file) if config.processes > 1 else open_router(config, file)
 
 
 @asynccontextmanager
 async def open_router(
-    config: RouterConfig, parent: FromParent | None = None
+    config: RouterConfig, file: ConfigFile | None = None, parent: FromParent | None = None
 ) -> AsyncIterator[Router]:
     """Serves in this process. It has a `parent` if it is one of several."""
-    config.check()
-    selector, tls, limits = make_selector(config), config.server_tls(), config.client_limits()
-    tenants = Tenants(config)
+    if parent:  # It has checked the files, which may have turned bad since.
+        reloader, live = None, parent.live
+    else:
+        config.check()
+        reloader = Reloader(config, file)
+        live = reloader.live
+    selector, tenants, limits = make_selector(config), live.tenants, config.client_limits()
     warn_of_access(config, tenants)
     async with AsyncExitStack() as stack:
         peers = parent.peers if parent else await stack.enter_async_context(open_peers(config))
@@ -85,8 +95,10 @@ async def open_router(
         is_linked = bool(peers.bus.links)
         if is_linked:
             selector = with_publisher(selector, peers.bus)
-        registry = await stack.enter_async_context(Registry(config, await recall_names(peers)))
+        registry = Registry(config, live.worker_tls, await recall_names(peers))
+        await stack.enter_async_context(registry)
         registry_sync = RegistrySync(registry, peers)
+        stack.enter_context(live.applied_to(registry, registry_sync))
         await stack.enter_async_context(follow_reports(registry, selector, config))
         await stack.enter_async_context(discover_workers(registry, config))
         pipeline = _make_pipeline(config, registry, selector, parent)
@@ -100,6 +112,10 @@ async def open_router(
             stack.callback(
                 asyncio.create_task(exchanges.keep_alive(config.sse_keepalive_secs)).cancel
             )
+        metrics.collectors.register(live)
+        if reloader:
+            metrics.collectors.register(reloader.failures)
+            stack.callback(asyncio.create_task(reloader.run()).cancel)
         if parent:
             report_to_parent(metrics, peers)
         metrics_url = None if parent else await serve_metrics(config, metrics.gather, peers, stack)
@@ -111,6 +127,7 @@ async def open_router(
             subscriber = PlacementSubscriber(peers.bus, registry, selector)
             await CatchUp(registry_sync, subscriber, selector).run()
         sockets = parent.sockets if parent else ()
+        tls = live.server_tls.context if live.server_tls else None
         listener = await stack.enter_async_context(
             listen(app, config.host, config.port, "--port", tls, sockets, limits)
         )
@@ -118,11 +135,12 @@ async def open_router(
         if grpc_port is not None:
             from tokenway.api.grpc.server import listen_grpc
 
-            door = listen_grpc(config, handlers, grpc_port, shared=bool(parent))
+            door = listen_grpc(config, handlers, grpc_port, live.server_tls, shared=bool(parent))
             grpc_port = await stack.enter_async_context(door)
         if not parent:
             log_ports(listener.url, grpc_port)
-        router = Router(listener, grpc_port, metrics_url, registry, pipeline, exchanges)
+        reload = reloader.reload if reloader else lambda: None
+        router = Router(listener, grpc_port, metrics_url, registry, pipeline, exchanges, reload)
         peers.rpc.register(Method.IS_READY, router.is_ready)
         yield router
 

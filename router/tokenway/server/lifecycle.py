@@ -1,10 +1,10 @@
-"""A running router, and how signals bring it to an orderly end."""
+"""A running router, and how signals have it reload or bring it to an orderly end."""
 
 import asyncio
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -27,6 +27,10 @@ class Service(Protocol):
     @property
     def url(self) -> str: ...
 
+    @property
+    def reload(self) -> Callable[[], object]:
+        """Has the files read again."""
+
     async def is_ready(self) -> bool: ...
 
     async def drain(self, seconds: float | None) -> None:
@@ -46,6 +50,7 @@ class Router:
     registry: Registry
     pipeline: Pipeline
     exchanges: OpenExchanges
+    reload: Callable[[], object]
 
     @property
     def url(self) -> str:
@@ -69,10 +74,10 @@ class Router:
 
 
 @contextmanager
-def stop_signals() -> Iterator[asyncio.Queue[int]]:
+def catch_signals() -> Iterator[asyncio.Queue[int]]:
     loop, received = asyncio.get_running_loop(), asyncio.Queue[int]()
     in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
     for number in signals:
         loop.add_signal_handler(number, received.put_nowait, number)
     try:
@@ -86,9 +91,15 @@ async def serve_until_signalled(
     router: Service, signals: asyncio.Queue[int], config: RouterConfig
 ) -> None:
     """SIGTERM lets open requests finish. Ctrl-C, or a second signal, aborts them at once."""
-    if await signals.get() == signal.SIGTERM:
+
+    async def next_stop() -> int:
+        while (number := await signals.get()) == signal.SIGHUP:
+            router.reload()
+        return number
+
+    if await next_stop() == signal.SIGTERM:
         draining = asyncio.create_task(router.drain(config.shutdown_grace_period_secs or None))
-        impatience = asyncio.create_task(signals.get())
+        impatience = asyncio.create_task(next_stop())
         await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
         draining.cancel()
         impatience.cancel()

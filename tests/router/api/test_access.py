@@ -82,7 +82,7 @@ async def test_a_key_meant_for_the_router_stays_there(start, flags, sent):
 )
 def test_open_admin_routes_on_a_public_address_are_warned_of(caplog, flags, warns):
     config = RouterConfig(**flags)
-    warn_of_access(config, Tenants(config))
+    warn_of_access(config, Tenants(config, config.read_tenants()))
     assert ("--admin-api-key" in caplog.text) == warns
 
 

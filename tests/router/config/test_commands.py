@@ -60,7 +60,7 @@ def test_a_later_check_says_where_the_value_came_from(tmp_path, command):
 
 def test_launch_router_fills_in_what_the_trainer_left_alone(tmp_path, monkeypatch):
     started = []
-    monkeypatch.setattr("tokenway.server.run_router", started.append)
+    monkeypatch.setattr("tokenway.server.run_router", lambda config, _: started.append(config))
     (tmp_path / "t.yaml").write_text("port: 1\nqueue_size: 1\nmax_tree_size: 1\n")
     monkeypatch.setenv("TOKENWAY_PORT", "2")
     monkeypatch.setenv("TOKENWAY_QUEUE_SIZE", "2")

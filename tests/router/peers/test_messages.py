@@ -57,6 +57,7 @@ SAMPLES = [
         {"pause": [9, False], "weight_versions": {"": "7"}},
         m.StateUpdate(pause=(9, False), weight_versions={"": "7"}),
     ),
+    ("Reloaded", {"settings": b"\x80"}, m.Reloaded(b"\x80")),
     (
         "Estimates",
         {"target": TARGET, "blocks": {7: 0}, "queued_tokens": 64},

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 import grpc
 from google.protobuf.message import Message
@@ -19,6 +18,7 @@ from tokenway.api.handlers import Handlers
 from tokenway.api.http.controls import AbortBody
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
+from tokenway.config.tls import KeyPair, ServerTls
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.dialects import DIALECTS
@@ -32,14 +32,19 @@ _FAREWELL_SECONDS = 0.5
 
 @asynccontextmanager
 async def listen_grpc(
-    config: RouterConfig, handlers: Handlers, port: int, *, shared: bool = False
+    config: RouterConfig,
+    handlers: Handlers,
+    port: int,
+    tls: ServerTls | None,
+    *,
+    shared: bool = False,
 ) -> AsyncIterator[int]:
     """Gives the port. With `shared`, other processes may listen on it too."""
     try:
         server, port = bind_server(
             config.host,
             port,
-            _credentials(config),
+            _credentials(tls) if tls else None,
             max_message_bytes=config.max_payload_size,
             shared=shared,
             limits=config.client_limits(),
@@ -56,12 +61,20 @@ async def listen_grpc(
         await server.stop(_FAREWELL_SECONDS)
 
 
-def _credentials(config: RouterConfig) -> grpc.ServerCredentials | None:
-    if not config.server_cert_path:
-        return None
-    chain = Path(config.server_cert_path).read_bytes()
-    key = Path(config.server_key_path).read_bytes() if config.server_key_path else chain
-    return grpc.ssl_server_credentials([(key, chain)])
+def _credentials(tls: ServerTls) -> grpc.ServerCredentials:
+    in_use = tls.pair
+
+    def configuration(pair: KeyPair) -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(pair.key, pair.chain)])
+
+    def if_changed() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC asks before each handshake, on a thread of its own."""
+        nonlocal in_use
+        earlier, in_use = in_use, tls.pair
+        return None if in_use == earlier else configuration(in_use)
+
+    # The stubs leave out the None, which grpcio documents.
+    return grpc.dynamic_ssl_server_credentials(configuration(in_use), if_changed)  # type: ignore[arg-type]
 
 
 # By method: the HTTP route that it mirrors, and its request.

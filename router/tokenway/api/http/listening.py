@@ -69,17 +69,17 @@ async def listen(
                 await web.TCPSite(runner, host, port, backlog=BACKLOG, ssl_context=tls).start()
         except OSError as error:
             raise ConfigError(f"{flag}: cannot listen on {host}:{port}: {error}") from None
-        yield Listener(local_url(host, runner.addresses[0][1], tls), runner)
+        yield Listener(local_url(host, runner.addresses[0][1], has_tls=bool(tls)), runner)
     finally:
         watching.cancel()
         await runner.cleanup()
 
 
-def local_url(host: str, port: int, tls: ssl.SSLContext | None) -> str:
+def local_url(host: str, port: int, *, has_tls: bool) -> str:
     host = host.strip("[]")
     shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     shown = f"[{shown}]" if ":" in shown else shown
-    return f"{'https' if tls else 'http'}://{shown}:{port}"
+    return f"{'https' if has_tls else 'http'}://{shown}:{port}"
 
 
 def log_ports(url: str, grpc_port: int | None) -> None:

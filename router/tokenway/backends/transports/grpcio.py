@@ -3,8 +3,9 @@
 import asyncio
 import ssl
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
+from time import monotonic
 
 import grpc
 from grpc import StatusCode
@@ -21,7 +22,7 @@ from tokenway.backends.transports.interface import (
     listener_failure,
     report_close,
 )
-from tokenway.config.access import ClientTls
+from tokenway.config.tls import ClientPem
 
 _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -54,7 +55,10 @@ class GrpcioTransport:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._credentials = _credentials(endpoint.tls) if endpoint.tls else None
+        self._current: grpc.aio.Channel | None = None
+        self._pem: ClientPem | None = None  # of that channel
+        self._retired: dict[grpc.aio.Channel, asyncio.Task[None]] = {}
+        self._last_deadline = 0.0  # of the unary calls so far
         self._readers: dict[asyncio.Task[None], _GrpcioStream] = {}
         self._closed = False
 
@@ -76,6 +80,7 @@ class GrpcioTransport:
         if self._closed:
             raise _closed_error()
         start: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
+        self._last_deadline = max(self._last_deadline, monotonic() + timeout)
         try:
             return await start(request, timeout=timeout, metadata=self._endpoint.metadata)
         except asyncio.CancelledError:
@@ -91,19 +96,41 @@ class GrpcioTransport:
             asyncio.get_running_loop().call_soon(stream.end, *TRANSPORT_CLOSED)
         if self._readers:
             await asyncio.wait(self._readers)
-        if "_channel" in vars(self):
-            await self._channel.close()
+        for channel, closing in list(self._retired.items()):
+            closing.cancel()
+            await channel.close()
+        if self._current:
+            await self._current.close()
 
-    @cached_property
+    @property
     def _channel(self) -> grpc.aio.Channel:
-        """Made on first use, since a channel belongs to the loop that is running then."""
+        """Made on first use, since a channel belongs to the loop that is running then. It keeps
+        its certificates for life, so new ones take a new channel."""
+        pem = self._endpoint.tls.pem if self._endpoint.tls else None
+        if self._current is None or pem != self._pem:
+            old, self._current, self._pem = self._current, self._open_channel(pem), pem
+            if old:
+                closing = self._close_after(old, list(self._readers), self._last_deadline)
+                self._retired[old] = asyncio.create_task(closing)
+        return self._current
+
+    async def _close_after(
+        self, channel: grpc.aio.Channel, readers: list[asyncio.Task[None]], deadline: float
+    ) -> None:
+        if readers:
+            await asyncio.wait(readers)
+        await asyncio.sleep(deadline - monotonic())
+        await channel.close()
+        del self._retired[channel]
+
+    def _open_channel(self, pem: ClientPem | None) -> grpc.aio.Channel:
         # Despite its name, this option is the time that one attempt to connect may take.
         patience = {"grpc.min_reconnect_backoff_ms": round(self._endpoint.connect_timeout * 1000)}
         options = list((_CHANNEL_OPTIONS | patience).items())
         target = f"dns:///{self._endpoint.authority}"
-        if self._credentials is None:
+        if pem is None:
             return grpc.aio.insecure_channel(target, options)
-        return grpc.aio.secure_channel(target, self._credentials, options)
+        return grpc.aio.secure_channel(target, _credentials(pem), options)
 
 
 class _GrpcioStream:
@@ -180,12 +207,11 @@ def _closed_error() -> grpc.aio.AioRpcError:
     return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details, "")
 
 
-def _credentials(tls: ClientTls) -> grpc.ChannelCredentials:
-    tls.context()  # grpcio would not notice a bad file before it connects, nor say which it is
+def _credentials(pem: ClientPem) -> grpc.ChannelCredentials:
+    roots = pem.authorities.encode() or None
     # Left alone, grpcio trusts a list of its own rather than the system's.
-    authorities = tls.ca_paths or filter(None, [ssl.get_default_verify_paths().cafile])
-    roots = b"\n".join(Path(path).read_bytes() for path in authorities) or None
-    if not tls.cert_path:
+    if not roots and (system := ssl.get_default_verify_paths().cafile):
+        roots = Path(system).read_bytes()
+    if not pem.pair:
         return grpc.ssl_channel_credentials(roots)
-    key = Path(tls.key_path or tls.cert_path).read_bytes()
-    return grpc.ssl_channel_credentials(roots, key, Path(tls.cert_path).read_bytes())
+    return grpc.ssl_channel_credentials(roots, pem.pair.key, pem.pair.chain)

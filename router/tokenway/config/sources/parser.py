@@ -18,6 +18,7 @@ from tokenway.config.sources.raw import (
     read_command_line,
     read_environment,
 )
+from tokenway.config.sources.rereading import ConfigFile, digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class SettingsParser(argparse.ArgumentParser):
         self.prefix = prefix
         self.neighbour: SettingsParser | None = None
         """Another command whose variables may share the environment."""
+        self.file: ConfigFile | None = None  # once it has been read
         self._find_missing_flag = find_missing_flag
         self._origins: dict[argparse.Action, RawSetting] = {}
 
@@ -64,10 +66,8 @@ class SettingsParser(argparse.ArgumentParser):
         """Fill in from the environment, then from the file, whatever is not settled."""
         self._take(read_environment(self.prefix), namespace, settled)
         if namespace.config is not None:
-            from tokenway.config.sources.file import read_file
-
             settled = settled | {action.dest for action in self._origins}
-            self._take(read_file(namespace.config), namespace, settled)
+            self.file = self._take_file(namespace.config, namespace, settled)
 
     @contextmanager
     def naming_origins(self) -> Iterator[None]:
@@ -85,6 +85,17 @@ class SettingsParser(argparse.ArgumentParser):
                 raise ConfigError(f"{error} [set by {'; '.join(origins)}]") from None
             raise
 
+    def _take_file(self, path: str, namespace: argparse.Namespace, settled: set[str]) -> ConfigFile:
+        from tokenway.config.sources.file import read_file
+
+        def read_again() -> ConfigFile:
+            return self._take_file(path, self.parse_args([]), settled)
+
+        digest = digest_of([path])
+        written = self._take(read_file(path), namespace, settled)
+        by_field = {action.dest: given for action, given in written.items()}
+        return ConfigFile(path, digest, by_field, settled, namespace, read_again)
+
     def _settings(self) -> Mapping[str, argparse.Action]:
         return {
             plain_name(name): action
@@ -95,7 +106,7 @@ class SettingsParser(argparse.ArgumentParser):
 
     def _take(
         self, source: Iterable[RawSetting], namespace: argparse.Namespace, settled: Container[str]
-    ) -> None:
+    ) -> dict[argparse.Action, RawSetting]:
         settings, seen = self._settings(), dict[argparse.Action, RawSetting]()
         for given in source:
             action = settings.get(given.name)
@@ -109,6 +120,7 @@ class SettingsParser(argparse.ArgumentParser):
             seen[action] = given
             if action.dest not in settled:
                 self._store(given, action, namespace)
+        return seen
 
     def _store(
         self, given: RawSetting, action: argparse.Action, namespace: argparse.Namespace

@@ -5,13 +5,15 @@ import signal
 import socket
 
 import uvloop
+from msgspec import msgpack
 
 from tokenway.config.options import ConfigError
 from tokenway.peers import PARENT, Peers
 from tokenway.peers.bus import MessageBus
-from tokenway.peers.messages import Started
+from tokenway.peers.messages import Reloaded, Started
 from tokenway.server import FromParent, open_router
 from tokenway.server.lifecycle import serve_until_signalled
+from tokenway.server.live_settings import FileSettings, LiveSettings
 from tokenway.server.processes.admission import SharedCounter, SharedCounts
 from tokenway.server.processes.pipe import Pipe
 from tokenway.server.processes.slot import ChildArguments
@@ -30,11 +32,19 @@ async def _serve(arguments: ChildArguments) -> None:
     counts = SharedCounts(arguments.counts, config.processes)
     sockets = [socket.socket(fileno=descriptor) for descriptor in arguments.sockets]
     counter = SharedCounter(config.admission_settings(), counts, arguments.slot)
-    from_parent = FromParent(peers, sockets, counter)
+    live = LiveSettings(config, arguments.first_settings)
+    live.replace(arguments.current_settings)
+
+    def take_settings(sender: str, reloaded: Reloaded) -> None:
+        if sender.startswith(parent):
+            live.replace(msgpack.decode(reloaded.settings, type=FileSettings))
+
+    bus.on(Reloaded, take_settings)
+    from_parent = FromParent(peers, sockets, counter, live)
     pipe = await Pipe.open(socket.socket(fileno=arguments.pipe), bus)
     pipe.closed.add_done_callback(lambda _: signal.raise_signal(signal.SIGINT))
     try:
-        async with peers.joined(has_peers=True), open_router(config, from_parent) as router:
+        async with peers.joined(has_peers=True), open_router(config, parent=from_parent) as router:
             signals = _stop_signals()
             bus.send(Started(), parent)
             await serve_until_signalled(router, signals, config)

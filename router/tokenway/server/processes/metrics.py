@@ -6,6 +6,7 @@ from operator import add
 from typing import Any
 
 from prometheus_client import Metric, ProcessCollector
+from prometheus_client.registry import Collector
 
 from tokenway.observability.metrics import Metrics
 from tokenway.peers import PARENT, Peers
@@ -41,10 +42,12 @@ def report_to_parent(metrics: Metrics, peers: Peers) -> None:
 
 
 class MergedMetrics:
-    def __init__(self, peers: Peers, living: Callable[[], Container[str | None]]) -> None:
+    def __init__(
+        self, peers: Peers, living: Callable[[], Container[str | None]], *own: Collector
+    ) -> None:
         self._peers = peers
         self._living = living
-        self._own_process = ProcessCollector(registry=None)
+        self._own = [ProcessCollector(registry=None), *own]
         self._latest: dict[str, Sequence[Family]] = {}  # by process
         self._of_the_dead: list[Family] = []
         self._in_turn = asyncio.Lock()
@@ -59,7 +62,7 @@ class MergedMetrics:
                 self._of_the_dead = _flatten(_merge([self._of_the_dead, counts]))
             if latest:
                 self._forget_removed_workers()
-        own = _flatten(self._own_process.collect())
+        own = _flatten(family for collector in self._own for family in collector.collect())
         return _merge([*latest.values(), own, self._of_the_dead])
 
     async def keep_recent(self) -> None:

@@ -14,6 +14,7 @@ from tokenway.config import RouterConfig
 from tokenway.peers import Peers
 from tokenway.peers.bus import HEARTBEAT_SECONDS
 from tokenway.peers.messages import Gone
+from tokenway.server.live_settings import FileSettings, LiveSettings
 from tokenway.server.processes.admission import SharedCounts
 from tokenway.server.processes.pipe import Pipe
 
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 _CHILD_MAIN = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent reads the files.
 sys.path[:] = pickle.load(sys.stdin.buffer)
 from tokenway.server.processes.child import main
 main(pickle.load(sys.stdin.buffer))
@@ -39,6 +41,9 @@ class ChildArguments:
     """Pickled to the process's standard input, since a command line would show the keys."""
 
     config: RouterConfig
+    # It begins as the others did, and then takes up what has changed.
+    first_settings: FileSettings
+    current_settings: FileSettings
     router: str
     router_started: int
     process: str
@@ -53,12 +58,14 @@ class ProcessSlot:
     def __init__(
         self,
         config: RouterConfig,
+        live: LiveSettings,
         peers: Peers,
         counts: SharedCounts,
         number: int,
         sockets: list[socket.socket],
     ) -> None:
         self._config = config
+        self._live = live
         self._peers = peers
         self._counts = counts
         self._number = number
@@ -155,6 +162,8 @@ class ProcessSlot:
     async def _spawn(self, serial: str, pipe: socket.socket) -> asyncio.subprocess.Process:
         arguments = ChildArguments(
             self._config,
+            self._live.first,
+            self._live.current,
             self._peers.bus.router,
             self._peers.router_started,
             serial,

@@ -3,18 +3,22 @@
 import asyncio
 import signal
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+
+from msgspec import msgpack
 
 from tokenway.api.http.listening import BACKLOG, local_url, log_ports
 from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
+from tokenway.config.sources.rereading import ConfigFile
 from tokenway.peers import Peers, open_peers
-from tokenway.peers.messages import Started
+from tokenway.peers.messages import Reloaded, Started
 from tokenway.server.processes.admission import new_shared_counts
 from tokenway.server.processes.metrics import MergedMetrics
 from tokenway.server.processes.slot import ProcessSlot
+from tokenway.server.reloading import Reloader
 from tokenway.server.scraping import serve_metrics
 from tokenway.store import remove_temporary_store
 
@@ -27,6 +31,7 @@ class Supervisor:
     url: str
     peers: Peers
     slots: dict[ProcessSlot, asyncio.Task[None]]
+    reload: Callable[[], object]
 
     async def is_ready(self) -> bool:
         answers = await self.peers.readiness_of_processes()
@@ -46,14 +51,18 @@ class Supervisor:
 
 
 @asynccontextmanager
-async def open_processes(config: RouterConfig) -> AsyncIterator[Supervisor]:
+async def open_processes(
+    config: RouterConfig, file: ConfigFile | None
+) -> AsyncIterator[Supervisor]:
     config.check()
+    reloader = Reloader(config, file)
+    live = reloader.live
     async with AsyncExitStack() as stack:
         shares = _share_port(config.host, config.port, "--port", config.processes)
         for share in shares:
             for held in share:
                 stack.enter_context(held).listen(BACKLOG)
-        url = local_url(config.host, shares[0][0].getsockname()[1], config.server_tls())
+        url = local_url(config.host, shares[0][0].getsockname()[1], has_tls=bool(live.server_tls))
         if config.grpc_port is not None:
             # grpcio binds its own sockets. This one only settles the number, and keeps it.
             [kept] = _share_port(config.host, config.grpc_port, "--grpc-port", 1)
@@ -62,12 +71,16 @@ async def open_processes(config: RouterConfig) -> AsyncIterator[Supervisor]:
         counts = stack.enter_context(new_shared_counts(config.processes))
         peers = await stack.enter_async_context(open_peers(config))
         stack.callback(remove_temporary_store, peers.bus.router)
-        slots = [ProcessSlot(config, peers, counts, *share) for share in enumerate(shares)]
-        peers.bus.on(Started, lambda sender, started: _report_start(slots, sender, started))
-        metrics = MergedMetrics(peers, lambda: {slot.name for slot in slots})
+        slots = [ProcessSlot(config, live, peers, counts, *each) for each in enumerate(shares)]
+        bus = peers.bus
+        live.at_change.append(lambda new: bus.send(Reloaded(msgpack.encode(new)), bus.router))
+        stack.callback(asyncio.create_task(reloader.run()).cancel)
+        bus.on(Started, lambda sender, started: _report_start(slots, sender, started))
+        metrics = MergedMetrics(peers, lambda: {slot.name for slot in slots}, reloader.failures)
         stack.callback(asyncio.create_task(metrics.keep_recent()).cancel)
         await serve_metrics(config, metrics.gather, peers, stack)
-        supervisor = Supervisor(url, peers, {s: asyncio.create_task(s.run()) for s in slots})
+        running = {slot: asyncio.create_task(slot.run()) for slot in slots}
+        supervisor = Supervisor(url, peers, running, reloader.reload)
         stack.push_async_callback(supervisor.stop)
         for slot in slots:
             if problem := await asyncio.shield(slot.first_start):

@@ -1,7 +1,7 @@
 import pytest
 
 from tokenway.backends.address import Endpoint
-from tokenway.config.access import ClientTls
+from tokenway.config.tls import ClientPem
 
 
 def test_metadata_stays_out_of_the_repr():
@@ -32,4 +32,4 @@ def test_only_an_ipv6_authority_has_brackets():
 
 def test_a_key_needs_its_certificate():
     with pytest.raises(ValueError, match="needs its certificate"):
-        ClientTls(key_path="key.pem")
+        ClientPem.read([], key_path="key.pem")

@@ -6,10 +6,14 @@ import trustme
 from grpc import StatusCode
 
 from tests.router.backends.transports.recorder import start
-from tokenway.config.access import ClientTls
+from tokenway.config.tls import ClientPem, ClientTls
 
 AUTHORITY = trustme.CA()
 STRANGER = trustme.CA()
+
+
+def client_tls(ca_paths=(), *pair):
+    return ClientTls(ClientPem.read(ca_paths, *pair))
 
 
 @pytest.fixture
@@ -42,22 +46,22 @@ def echo_over_tls(serve, connect):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 async def test_any_listed_authority_is_trusted(echo_over_tls, save, host):
-    tls = ClientTls((save(STRANGER.cert_pem), save(AUTHORITY.cert_pem)))
+    tls = client_tls((save(STRANGER.cert_pem), save(AUTHORITY.cert_pem)))
     assert await echo_over_tls(tls, server_name=host, host=host) is StatusCode.OK
 
 
 async def test_the_system_s_authorities_are_the_default(echo_over_tls, save, monkeypatch):
-    assert await echo_over_tls(ClientTls()) is StatusCode.UNAVAILABLE
+    assert await echo_over_tls(client_tls()) is StatusCode.UNAVAILABLE
     monkeypatch.setenv("SSL_CERT_FILE", save(AUTHORITY.cert_pem))
-    assert await echo_over_tls(ClientTls()) is StatusCode.OK
+    assert await echo_over_tls(client_tls()) is StatusCode.OK
 
 
 async def test_another_authority_s_server_is_refused(echo_over_tls, save):
-    assert await echo_over_tls(ClientTls((save(STRANGER.cert_pem),))) is StatusCode.UNAVAILABLE
+    assert await echo_over_tls(client_tls((save(STRANGER.cert_pem),))) is StatusCode.UNAVAILABLE
 
 
 async def test_a_certificate_for_another_name_is_refused(echo_over_tls, save):
-    tls = ClientTls((save(AUTHORITY.cert_pem),))
+    tls = client_tls((save(AUTHORITY.cert_pem),))
     assert await echo_over_tls(tls, server_name="other.test") is StatusCode.UNAVAILABLE
 
 
@@ -66,7 +70,7 @@ async def test_plain_text_does_not_reach_a_tls_server(echo_over_tls):
 
 
 async def test_tls_never_falls_back_to_plain_text(server, connect, save):
-    transport = connect(server.port, tls=ClientTls((save(AUTHORITY.cert_pem),)))
+    transport = connect(server.port, tls=client_tls((save(AUTHORITY.cert_pem),)))
     assert (await start(transport, "Echo").closed()).code is StatusCode.UNAVAILABLE
 
 
@@ -75,7 +79,7 @@ async def test_tls_never_falls_back_to_plain_text(server, connect, save):
 )
 async def test_mutual_tls_checks_the_client(echo_over_tls, save, issuer, expected):
     leaf = issuer.issue_cert("router.test")
-    tls = ClientTls(
+    tls = client_tls(
         (save(AUTHORITY.cert_pem),), save(leaf.cert_chain_pems[0]), save(leaf.private_key_pem)
     )
     assert await echo_over_tls(tls, mutual=True) is expected
@@ -83,15 +87,10 @@ async def test_mutual_tls_checks_the_client(echo_over_tls, save, issuer, expecte
 
 async def test_one_file_can_hold_the_certificate_and_its_key(echo_over_tls, save):
     both = AUTHORITY.issue_cert("router.test").private_key_and_cert_chain_pem
-    tls = ClientTls((save(AUTHORITY.cert_pem),), save(both))
+    tls = client_tls((save(AUTHORITY.cert_pem),), save(both))
     assert await echo_over_tls(tls, mutual=True) is StatusCode.OK
 
 
 async def test_mutual_tls_needs_a_client_certificate(echo_over_tls, save):
-    tls = ClientTls((save(AUTHORITY.cert_pem),))
+    tls = client_tls((save(AUTHORITY.cert_pem),))
     assert await echo_over_tls(tls, mutual=True) is StatusCode.UNAVAILABLE
-
-
-async def test_an_unreadable_file_fails_at_once(connect, tmp_path):
-    with pytest.raises(FileNotFoundError):
-        connect(1, tls=ClientTls((str(tmp_path / "absent.pem"),)))
