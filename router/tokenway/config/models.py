@@ -118,7 +118,7 @@ class ModelFlags:
         entry, choices = self.model_settings[model] or {}, dict(self.default_choices())
         if not isinstance(entry, dict):
             origin = _origin(self.model_settings, model)
-            raise ConfigError(f"{origin}: takes settings, each written as `name: value`")
+            raise ConfigError(f"{origin}: takes a model's settings, each as `name: value`")
         seen = set()
         for key, value in entry.items():
             name, origin = plain_name(key), _origin(entry, key, f"{model}: ")

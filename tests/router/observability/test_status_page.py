@@ -3,38 +3,16 @@
 import asyncio
 import re
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from tests.pipeline.rl.test_retracting import hang_after, until_made, update
 from tests.pipeline.sessions.support import CALLING, END, QUESTION, Agent, result, user
 from tests.pipeline.sessions.templates import TEMPLATES, write_model
 from tests.support.clusters import CHAT, open_cluster
 from tests.support.simulators import simulator
-from tests.support.tools import program
 
-QUIET = [
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-    *("--disable-gpu", "--disable-quic", "--no-first-run"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 MARKUP = "<img src=x onerror=alert(1)><b>"
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-async def page():
-    """A script's error, a breach of the content policy or a dialog fails the test."""
-    faults = []
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
-        page = await browser.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: faults.append(dialog))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        yield page
-        await browser.close()
-    assert faults == []
 
 
 async def unlock(page, form, key):
