@@ -29,6 +29,7 @@ class Passthrough(Dialect[EngineBody]):
         self.path, self.summary, self.streams = path, f"{summary}, on an HTTP worker", streams
         self.relay = RelayRules()
         self.relay.lora_spelling, self.relay.needs = lora_spelling, needs
+        self.relay.has_output = streams
 
 
 PASSTHROUGH = (

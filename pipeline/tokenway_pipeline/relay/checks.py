@@ -19,7 +19,6 @@ _ABORT = re.compile(rb'"(?:type|finish_reason)"\s*:\s*"abort"')
 _COUNT = re.compile(rb'_tokens"\s*:\s*(\d+)')
 _COMPLETION_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d+)')
 _USAGE_BYTES = 1024
-_COUNTED = (b'"prompt_tokens"', b'"cached_tokens"', b'"completion_tokens"')
 
 
 class OutputSearch:
@@ -70,11 +69,12 @@ def token_counts(rules: RelayRules, pieces: Iterable[bytes]) -> list[int]:
         pieces = [b"".join(pieces[i : i + 2])[at : at + _USAGE_BYTES]]
     totals = [0, 0, 0]
     for piece in pieces:
-        for index, key in enumerate(_COUNTED):
+        for key, places in rules.usage_keys:
             at = -1
             while (at := piece.find(key, at + 1)) >= 0:
                 if count := _COUNT.match(piece, at + len(key) - len(b'_tokens"')):
-                    totals[index] += int(count[1])
+                    for place in places:
+                        totals[place] += int(count[1])
     return totals
 
 

@@ -1,5 +1,6 @@
 """A request for an HTTP worker: which workers take it, and the body that each leg gets."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,7 @@ from tokenway_pipeline.traffic.usage import Demand
 _ID_FIELDS = ("input_ids", "prompt", "token_ids")
 # In the order in which a chat template writes them.
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "text", "prompt", "input", "query")
+_SCORED_FIELDS = ("documents", "items")
 _LENGTH_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
 _BYTES_PER_TOKEN = 4  # of packed ids, and about that of text
 _INLINE_MEDIA = re.compile(rb";base64,")
@@ -73,9 +75,12 @@ class RelayJob(Relay):
         return kept
 
     def demand(self) -> Demand:
-        prompt = self.long_prompt or prompt_bytes(self.fields, self.rules)
-        most = 0 if self.embeds else _max_new_tokens(self.fields)
-        return Demand(len(prompt) // _BYTES_PER_TOKEN, self.count or 1, most)
+        if not self.rules.runs_the_model:
+            return Demand(0, 1, 0)
+        size = len(self.long_prompt or prompt_bytes(self.fields, self.rules))
+        size += sum(len(self.fields.raw.get(name, b"")) for name in _SCORED_FIELDS)
+        most = _max_new_tokens(self.fields) if self.rules.has_output and not self.embeds else 0
+        return Demand(math.ceil(size / _BYTES_PER_TOKEN), self.count or 1, most)
 
     def prefix(self) -> tuple[Cursor, bytes]:
         fields = self.fields
@@ -104,7 +109,7 @@ def _max_new_tokens(fields: Fields) -> int | None:
     params = fields["sampling_params"]
     for name in _LENGTH_FIELDS:
         most = params.get(name) if isinstance(params, dict) else fields[name]
-        if isinstance(most, int) and most >= 0:
+        if isinstance(most, int) and 0 <= most < 2**32:
             return most
     return None
 

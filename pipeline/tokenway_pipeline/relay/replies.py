@@ -85,13 +85,13 @@ class StreamedBody:
 
     def generated(self) -> int:
         """Until the worker gives a count, an event is taken for a token."""
-        return max(0, self._events) if self._relay.rules.generates else 0
+        return max(0, self._events)
 
     def counts(self) -> list[int]:
         """The prompt, cached and completion tokens."""
         relay = self._relay
         counted = next((events for events in self.latest[::-1] if b"_tokens" in events), b"")
-        last_event = counted[max(0, counted.rfind(b"data: {")) :]
+        last_event = counted[max(0, counted.rfind(b"data: {", 0, counted.rfind(b"_tokens"))) :]
         prompt, cached, completion = token_counts(relay.rules, [last_event])
         if not completion or (relay.rules.counts_each_sample and relay.count > 1):
             completion = self.generated()

@@ -23,6 +23,7 @@ TRAINER_OUTPUTS = {
     "return_prompt_token_ids": "prompt_token_ids",
 }
 MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
+PROMPT, CACHED, COMPLETION = range(3)  # the places in a list of token counts
 
 
 class LoraSpelling(Enum):
@@ -41,6 +42,8 @@ class RelayRules:
     # Whether the router knows the fields that make tokens, and SGLang takes `rid` and a bootstrap
     # room. Only then can it serve from a pair, check the outputs and write an aborted reply.
     generates = False
+    runs_the_model = True  # else it uses no tokens
+    has_output = True  # whether the model makes tokens for it
     needs: Feature | None = None  # of a worker that has this route, where not every server does
     lora_spelling = LoraSpelling.NOWHERE
     schema: type[Body] = Body  # whose tables say which engine reads which field
@@ -49,6 +52,12 @@ class RelayRules:
     ids_field = "input_ids"
     counts_each_sample = False  # whether each sample has its token counts, in place of one usage
     events_without_tokens = 0  # of each sample
+    # The keys of its usage, each with the counts that it adds to.
+    usage_keys: tuple[tuple[bytes, tuple[int, ...]], ...] = (
+        (b'"prompt_tokens"', (PROMPT,)),
+        (b'"cached_tokens"', (CACHED,)),
+        (b'"completion_tokens"', (COMPLETION,)),
+    )
 
     def samples_per_prompt(self, fields: Fields) -> object:
         return fields["n"]

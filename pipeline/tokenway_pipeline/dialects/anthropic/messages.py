@@ -32,7 +32,7 @@ from tokenway_pipeline.preparation.sampling import read_constraints
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.preparation.tools import read_offer
 from tokenway_pipeline.processing.writers import ReplyWriter
-from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
+from tokenway_pipeline.relay.rules import CACHED, COMPLETION, PROMPT, LoraSpelling, RelayRules
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -48,8 +48,17 @@ _BILLING_LINE = re.compile(re.escape(BILLING_HEADER).encode() + rb'[^"\\]*')
 
 
 class MessagesRelay(RelayRules):
+    events_without_tokens = 5
+    usage_keys = (
+        (b'"input_tokens"', (PROMPT,)),
+        (b'"cache_creation_input_tokens"', (PROMPT,)),
+        (b'"cache_read_input_tokens"', (PROMPT, CACHED)),
+        (b'"output_tokens"', (COMPLETION,)),
+    )
+
     def __init__(self, schema: type[Body], lora_spelling: LoraSpelling) -> None:
         self.schema, self.lora_spelling = schema, lora_spelling
+        self.runs_the_model = schema is MessagesRequest
 
     def lasting_text(self, prompt: bytes) -> bytes:
         return _BILLING_LINE.sub(b"", prompt, count=1)

@@ -40,7 +40,7 @@ from tokenway_pipeline.preparation.generation import (
 from tokenway_pipeline.preparation.prepared import Prepared, Request
 from tokenway_pipeline.preparation.sampling import read_constraints
 from tokenway_pipeline.processing.writers import ReplyWriter
-from tokenway_pipeline.relay.rules import RelayRules
+from tokenway_pipeline.relay.rules import COMPLETION, PROMPT, RelayRules
 
 _OWN_NAMES = {
     "messages[].reasoning_content": "input[].reasoning",
@@ -74,10 +74,19 @@ class _Reading(Generation, kw_only=True):
     items: list[Json]
 
 
+class ResponsesRelay(RelayRules):
+    events_without_tokens = 8
+    usage_keys = (
+        *RelayRules.usage_keys,  # for the cached tokens, and a server that counts as for a chat
+        (b'"input_tokens"', (PROMPT,)),
+        (b'"output_tokens"', (COMPLETION,)),
+    )
+
+
 class ResponsesDialect(Dialect[ResponsesRequest]):
     path = "/v1/responses"
     task = Task.GENERATE
-    relay = RelayRules()
+    relay = ResponsesRelay()
     schemas = (ResponsesRequest,)
     summary = "OpenAI's responses"
     streams = True

@@ -65,6 +65,7 @@ class TokenRelay(RelayRules):
     """For a model of which the router has no tokenizer."""
 
     lora_spelling = LoraSpelling.IRRELEVANT
+    runs_the_model = False
 
     def __init__(self, path: str, schema: type[Body]) -> None:
         self.schema = schema
