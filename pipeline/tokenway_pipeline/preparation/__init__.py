@@ -50,6 +50,8 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
     watch.lap("preparation")
     if prepared.jobs:
         ticket.usage.model, ticket.usage.jobs = prepared.jobs[0].pool.name, prepared.jobs
+        if ticket.charge is not None:
+            await ticket.charge.take_tokens()
     ticket.name(
         prepared.id, [part for job in prepared.jobs for part in job.part_ids], request.alias
     )

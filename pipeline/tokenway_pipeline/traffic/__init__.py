@@ -172,7 +172,7 @@ class Traffic:
         ticket = Ticket(self, observer, tenant, usage)
         try:
             if tenant.max_concurrent_requests is not None or tenant.tokens_per_minute is not None:
-                ticket.charge = self.limits.enter(tenant, usage)
+                ticket.charge = await self.limits.admit(tenant, usage)
             # While weights are updated, the workers may all be unregistered.
             if self.paused and not self._fleet.pools:
                 await ticket.unless_aborted(self.until_resumed())

@@ -2,7 +2,8 @@
 
 `bus` carries the `messages`, and `rpc` makes calls of them. On top of these, `state` holds what the
 admin routes have set, which `registry_sync` and `traffic_control` act on. Routing estimates go from
-`publisher` to `subscriber`, and `catch_up` gives them to a newcomer.
+`publisher` to `subscriber`, and `catch_up` gives them to a newcomer. `tenant_limits` shares what
+each tenant has used.
 """
 
 import asyncio

@@ -99,6 +99,7 @@ class Method(StrEnum):
     IS_CUT_OFF = "is_cut_off"
     OWN_METRICS = "own_metrics"
     ALL_METRICS = "all_metrics"
+    REPORT_TENANTS = "report_tenants"
 
 
 class RpcRequest(Message):
@@ -151,6 +152,24 @@ class StateUpdate(Message):
 class Checksum(Message):
     KIND = "Checksum"
     value: int
+
+
+# The tenants' limits.
+
+
+class TenantUse(Struct, array_like=True):
+    """The first three are the sender's own. They are totals, so that a loss heals."""
+
+    open: int  # requests
+    held: int  # tokens, for their output
+    spent: int  # tokens, since the sender started
+    debt: float  # tokens, of all peers, as the sender has it
+
+
+class TenantReport(Message):
+    KIND = "Tenants"
+    uses: dict[str, TenantUse] = {}  # by name
+    has_every_tenant: bool = False
 
 
 # Routing.

@@ -31,6 +31,7 @@ from tokenway.peers.names import recall_names
 from tokenway.peers.publisher import with_publisher
 from tokenway.peers.registry_sync import RegistrySync
 from tokenway.peers.subscriber import PlacementSubscriber
+from tokenway.peers.tenant_limits import SharedLimits
 from tokenway.server.lifecycle import Router, Service, catch_signals, serve_until_signalled
 from tokenway.server.live_settings import LiveSettings
 from tokenway.server.policies import make_selector
@@ -126,6 +127,9 @@ async def open_router(
         if is_linked:
             subscriber = PlacementSubscriber(peers.bus, registry, selector)
             await CatchUp(registry_sync, subscriber, selector).run()
+            shared_limits = SharedLimits(peers, pipeline.traffic.limits, lambda: tenants.known)
+            stack.callback(asyncio.create_task(shared_limits.hold_rounds()).cancel)
+            await shared_limits.catch_up()
         sockets = parent.sockets if parent else ()
         tls = live.server_tls.context if live.server_tls else None
         listener = await stack.enter_async_context(

@@ -63,10 +63,15 @@ SAMPLES = [
         {"target": TARGET, "blocks": {7: 0}, "queued_tokens": 64},
         m.Estimates(TARGET, {7: 0}, 64),
     ),
+    (
+        "Tenants",
+        {"uses": {"chat": [2, 4096, 900, 12.5]}, "has_every_tenant": True},
+        m.TenantReport({"chat": m.TenantUse(open=2, held=4096, spent=900, debt=12.5)}, True),
+    ),
 ]
 METHODS = (
     "abort abort_all settle resume forget_prefixes ledger reach routable teach ready is_cut_off "
-    "own_metrics all_metrics interrupt continue draining"
+    "own_metrics all_metrics interrupt continue report_tenants draining"
 )
 
 

@@ -12,7 +12,7 @@ from multidict import CIMultiDict
 
 from tokenway.api.uploads import Uploads
 from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
-from tokenway_pipeline.base.errors import RelayedError, TokenwayError
+from tokenway_pipeline.base.errors import LimitError, RelayedError, TokenwayError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -48,10 +48,14 @@ def fail(context: Context, error: TokenwayError, rename: Callable[[str], str] = 
     )
     details = message.encode(errors="replace")[:_MAX_DETAILS_BYTES]
     context.set_details(details.decode(errors="ignore"))
+    trailers = {PARAM_KEY: param, CODE_KEY: error.code}
+    if isinstance(error, LimitError):  # gRPC's own retries obey the second.
+        trailers["retry-after"] = str(error.retry_seconds)
+        trailers["grpc-retry-pushback-ms"] = str(1000 * error.retry_seconds)
     context.set_trailing_metadata(
         [
             (key, quote(value, safe="[], ", errors="replace")[:_MAX_VALUE_CHARS])
-            for key, value in ((PARAM_KEY, param), (CODE_KEY, error.code))
+            for key, value in trailers.items()
             if value
         ]
     )

@@ -14,7 +14,7 @@ from tokenway.aiohttp_internals import abandon_body, body_if_arrived
 from tokenway.api.uploads import Uploads
 from tokenway.api.warnings import warning_headers
 from tokenway.observability.logs import REQUEST_ID_HEADER, request_id
-from tokenway_pipeline.base.errors import RelayedError, TokenwayError
+from tokenway_pipeline.base.errors import LimitError, RelayedError, TokenwayError
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.dialect import Dialect, openai_error
@@ -53,6 +53,8 @@ def error_response(
     body = dialect.error(error, in_stream=False) if dialect else encode(openai_error(error))
     headers = {**headers, **_ADVICE.get(error.status, {}), "Content-Type": "application/json"}
     response = web.Response(body=body, status=error.status, headers=headers)
+    if isinstance(error, LimitError):
+        response.headers["Retry-After"] = str(error.retry_seconds)
     if error.code in _LAST_ON_A_CONNECTION:
         response.force_close()
     return response
