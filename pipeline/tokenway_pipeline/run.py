@@ -28,7 +28,7 @@ class Pipeline:
 
     async def run(self, request: Request, client: Client, observer: Observer) -> None:
         """Answer one request. Cancelling this call stops its work on every worker."""
-        with await self.traffic.admit(observer, request.tenant, request.usage) as ticket:
+        with await self.traffic.admit(request, observer) as ticket:
             prepared = await prepare(request, self.fleet, ticket)  # 1
             with Reply(prepared, request, client, observer, self.strict_outputs) as reply:
                 await side_by_side(prepared.jobs, lambda job: self._serve(job, reply, ticket))

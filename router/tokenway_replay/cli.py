@@ -23,16 +23,19 @@ def run(args: argparse.Namespace) -> int:
     from tokenway_replay.live import replay_live
     from tokenway_replay.results import draw, table
     from tokenway_replay.simulated import replay_simulated
+    from tokenway_replay.tenants import live_headers, simulated_tenants
     from tokenway_replay.trace import read_trace
 
     settings = read_flags(args, ReplaySettings)
     _check(settings)
     trace = read_trace(args.trace, settings.block_size, settings.limit)
     if settings.url:
-        results = [asyncio.run(replay_live(trace, url, settings)) for url in settings.url]
+        headers = live_headers(trace, settings.tenants_file)
+        results = [asyncio.run(replay_live(trace, url, settings, headers)) for url in settings.url]
     else:
         policies = settings.policy or _DEFAULT_POLICIES
-        results = [replay_simulated(trace, policy, settings) for policy in policies]
+        tenants = simulated_tenants(trace, settings.tenants_file)
+        results = [replay_simulated(trace, policy, settings, tenants) for policy in policies]
     print(table(results))
     if settings.plot:
         draw(results, args.trace.name, Path(settings.plot))

@@ -1,4 +1,4 @@
-"""A worker reduced to its timing: an LRU cache, a prefill queue and a decode batch."""
+"""A worker reduced to its timing: an LRU cache, a prefill queue and a bounded decode batch."""
 
 import asyncio
 import heapq
@@ -20,11 +20,17 @@ class EngineModel:
         self._batch: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap, by last step
         self._numbers = itertools.count()
         self._timer: asyncio.Handle | None = None
+        self._running = self._used_tokens = 0
+        self._one_ended = asyncio.Event()
+
+    def load(self) -> dict[str, int]:
+        return {"num_running_reqs": self._running, "num_used_tokens": self._used_tokens}
 
     async def prefill(self, record: Record) -> int:
         """Gives the tokens that were cached. Only whole blocks are, and never the last token."""
         size = self._settings.block_size
         async with self._prefill_turn:
+            await self._take_room(record.input_length + record.output_length)
             usable = record.hash_ids[: (record.input_length - 1) // size]
             cached = size * len(list(itertools.takewhile(self._cache.__contains__, usable)))
             uncached = record.input_length - cached
@@ -39,10 +45,22 @@ class EngineModel:
         heapq.heappush(self._batch, (self._steps + steps, next(self._numbers), done))
         self._time_next_end()
         await done
+        self._running -= 1
+        self._used_tokens -= record.input_length + record.output_length
+        self._one_ended.set()
         # A trace does not say which later prompt holds this output, so it only takes up room.
         prompt = record.hash_ids[: record.input_length // size]
         more = (record.input_length + steps) // size - len(prompt)
         self._store([*prompt, *(object() for _ in range(more))])
+
+    async def _take_room(self, tokens: int) -> None:
+        """A running request has memory for all its tokens, and shares none."""
+        most, memory = self._settings.max_running_requests, self._settings.cache_tokens
+        while self._running and (self._running == most or self._used_tokens + tokens > memory):
+            self._one_ended.clear()
+            await self._one_ended.wait()
+        self._running += 1
+        self._used_tokens += tokens
 
     def _store(self, blocks: Sequence[Hashable]) -> None:
         for block in reversed(blocks):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from time import perf_counter
 
@@ -16,9 +16,16 @@ from tokenway_replay.trace import Record, RequestFailedError, play, request_body
 # Searched for, since parsing every event of a cumulative stream would load the client.
 _CACHED_TOKENS = re.compile(rb'"cached_tokens": ?(\d+)')
 _ERROR = re.compile(rb'^data: ?\{\s*"error".*', re.MULTILINE)
+TenantHeaders = Mapping[str, Mapping[str, str]]  # by the tenant's name
 
 
-async def replay_live(trace: Sequence[Record], url: str, settings: ReplaySettings) -> Result:
+async def replay_live(
+    trace: Sequence[Record],
+    url: str,
+    settings: ReplaySettings,
+    tenant_headers: TenantHeaders,
+    unawaited: Container[str | None] = (),
+) -> Result:
     headers = {"Content-Type": "application/json", EXPLAIN_HEADER: "1"}
     if settings.api_key:
         headers["Authorization"] = f"Bearer {settings.api_key}"
@@ -27,17 +34,23 @@ async def replay_live(trace: Sequence[Record], url: str, settings: ReplaySetting
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=3600),
         headers=headers,
     ) as http:
-        send = partial(_send, http, url.rstrip("/") + "/generate", settings)
-        return await play(url, trace, settings.rate * settings.speedup, send)
+        send = partial(_send, http, url.rstrip("/") + "/generate", settings, tenant_headers)
+        result = await play(url, trace, settings.rate * settings.speedup, send, unawaited)
+    result.seconds *= settings.speedup
+    return result
 
 
 async def _send(
-    http: aiohttp.ClientSession, url: str, settings: ReplaySettings, record: Record
+    http: aiohttp.ClientSession,
+    url: str,
+    settings: ReplaySettings,
+    tenant_headers: TenantHeaders,
+    record: Record,
 ) -> Outcome:
     body = request_body(record, settings.block_size, settings.model)
-    sent = perf_counter()
+    own, sent = tenant_headers.get(record.tenant or ""), perf_counter()
     try:
-        async with http.post(url, data=body, allow_redirects=False) as response:
+        async with http.post(url, data=body, headers=own, allow_redirects=False) as response:
             if response.status != 200:
                 text = (await response.text(errors="replace"))[:300]
                 raise RequestFailedError(f"status {response.status}: {text!r}")

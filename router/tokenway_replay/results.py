@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -19,6 +19,8 @@ class Outcome(NamedTuple):
     first_token_seconds: float
     total_seconds: float
     worker: str | None  # None where the router does not say
+    tenant: str | None = None
+    timely_tokens: int = 0  # its prompt and output, if it ended before the trace's last arrival
 
 
 @dataclass(slots=True)
@@ -27,6 +29,16 @@ class Result:
     outcomes: list[Outcome] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     workers: int = 0  # where it is known, so that one which got nothing counts too
+    seconds: float = 0.0  # from the first arrival to the last
+
+    def of_tenant(self, tenant: str | None) -> "Result":
+        own = [outcome for outcome in self.outcomes if outcome.tenant == tenant]
+        return replace(self, name=f"  {tenant or '-'}", outcomes=own)
+
+    @property
+    def throughput(self) -> float:
+        """In tokens a second, while requests were arriving."""
+        return sum(outcome.timely_tokens for outcome in self.outcomes) / (self.seconds or math.inf)
 
     @property
     def hit_rate(self) -> float:
@@ -59,7 +71,15 @@ class Result:
 
 def table(results: Sequence[Result]) -> str:
     head = ["", "hit rate", "TTFT mean", "p50", "p90", "p99", "whole reply", "balance"]
-    rows = [head, *(_row(result) for result in results if result.outcomes)]
+    results = [result for result in results if result.outcomes]
+    tenants = dict.fromkeys(outcome.tenant for result in results for outcome in result.outcomes)
+    if any(tenants):
+        names = sorted(tenants, key=lambda name: name or "")
+        parts = [part for result in results for part in (result, *map(result.of_tenant, names))]
+        rows = [[*head, "tokens/s"]]
+        rows += [[*_row(part), f"{part.throughput:,.0f}"] for part in parts if part.outcomes]
+    else:
+        rows = [head, *map(_row, results)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])

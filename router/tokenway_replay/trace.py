@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 import struct
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from functools import lru_cache
 from hashlib import shake_128
 from itertools import islice
@@ -14,6 +14,7 @@ import msgspec
 from tqdm import tqdm
 
 from tokenway.config.options import ConfigError
+from tokenway_pipeline.traffic.tenants import NAME, NAME_RULE
 from tokenway_replay.results import Outcome, Result
 
 # Ids from 1,024 to 17,407 are ordinary tokens in any real vocabulary.
@@ -25,6 +26,7 @@ class Record(msgspec.Struct, frozen=True):
     input_length: Annotated[int, msgspec.Meta(ge=1)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=2**24)]
     hash_ids: list[int]  # each stands for a block of the prompt and all before it
+    tenant: str | None = None
 
 
 def read_trace(path: Path, block_size: int, limit: int | None = None) -> list[Record]:
@@ -46,6 +48,8 @@ def _read_line(line: bytes, block_size: int, place: str) -> Record:
         record = msgspec.json.decode(line, type=Record, strict=False)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{place}: {error}") from None
+    if record.tenant and not NAME.fullmatch(record.tenant):
+        raise ConfigError(f"{place}: tenant: {NAME_RULE}")
     blocks = -(-record.input_length // block_size)
     if len(record.hash_ids) != blocks:
         raise ConfigError(
@@ -81,13 +85,23 @@ class RequestFailedError(Exception):
 
 
 async def play(
-    name: str, trace: Sequence[Record], rate: float, send: Callable[[Record], Awaitable[Outcome]]
+    name: str,
+    trace: Sequence[Record],
+    rate: float,
+    send: Callable[[Record], Awaitable[Outcome]],
+    unawaited: Container[str | None] = (),
 ) -> Result:
-    result, loop = Result(name), asyncio.get_running_loop()
+    """The open requests of `unawaited` tenants are dropped once all others have ended."""
+    loop = asyncio.get_running_loop()
+    began, seconds = loop.time(), (trace[-1].timestamp - trace[0].timestamp) / 1000 / rate
+    result = Result(name, seconds=seconds)
 
     async def send_one(record: Record) -> None:
         try:
-            result.outcomes.append(await send(record))
+            outcome = await send(record)
+            in_time = loop.time() - began <= seconds
+            tokens = record.input_length + record.output_length if in_time else 0
+            result.outcomes.append(outcome._replace(tenant=record.tenant, timely_tokens=tokens))
         except RequestFailedError as error:
             result.errors.append(str(error))
         progress.update()
@@ -95,9 +109,12 @@ async def play(
     # `disable=None` shows the bar only on a terminal.
     with tqdm(desc=name, total=len(trace), unit="request", leave=False, disable=None) as progress:
         async with asyncio.TaskGroup() as group:
-            began = loop.time()
+            tasks = {}
             for record in trace:
                 due = began + (record.timestamp - trace[0].timestamp) / 1000 / rate
                 await asyncio.sleep(due - loop.time())
-                group.create_task(send_one(record))
+                tasks[group.create_task(send_one(record))] = record.tenant
+            await asyncio.gather(*(task for task in tasks if tasks[task] not in unawaited))
+            for task in tasks:
+                task.cancel()
     return result

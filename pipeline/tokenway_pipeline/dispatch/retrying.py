@@ -28,6 +28,7 @@ from tokenway_pipeline.selection import Selector
 from tokenway_pipeline.selection.filters import Pair, awaits_weights, can_hold, fits
 from tokenway_pipeline.selection.placement import Placement
 from tokenway_pipeline.traffic import AbortedError, Ticket
+from tokenway_pipeline.traffic.queue import Claim
 
 logger = logging.getLogger(__name__)
 
@@ -152,14 +153,13 @@ class RetryLoop:
         self._watch = self._reply.observer.begin_attempt()
         if self._count:
             await self._back_off()
-        await traffic.until_resumed()
+        if traffic.paused:
+            await self._until_resumed()
         if self._count and self.resumed_sink and self._retractions != traffic.retractions:
             self._follow_retraction(self.resumed_sink)
         if self._job.pool.weight_version is not None:
             await self._until_a_worker_has_the_weights()
-        placement = await selector.select(
-            self._job, self._failed, traffic.until_resumed, self._failed_pairs
-        )
+        placement = await selector.select(self._job, self._ticket, self._failed, self._failed_pairs)
         self._reply.placed(placement)
         self._watch.lap_selection(placement)
         if not needs_confirming(placement, self._failed_at):
@@ -185,7 +185,13 @@ class RetryLoop:
                 await asyncio.sleep(_WEIGHTS_POLL_SECONDS)
             finally:
                 traffic.waiting -= 1
-            await traffic.until_resumed()
+            await self._until_resumed()
+
+    async def _until_resumed(self) -> None:
+        ticket, job = self._ticket, self._job
+        await ticket.traffic.until_resumed(
+            Claim(ticket.tenant, job.demand().prompt_tokens, job.rank)
+        )
 
     def _set_aside(self, sink: Sink) -> None:
         """After a retraction. What cannot be continued exactly ends here, with its tokens."""

@@ -1,5 +1,6 @@
 """The workers, as selection sees them. The router keeps them current."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -41,6 +42,9 @@ class Profile:
     dp_size: int = 1
     cache_tokens: int | None = None  # of each rank
     prefill_batch: int | None = None  # the tokens that it prefills in one step
+    max_running: int | None = None  # the requests that each rank runs at once
+    takes_priority: bool = False  # whether it schedules by one that comes with token ids
+    highest_priority_first: bool = False  # as SGLang does by default, and vLLM never
     embeds: bool = False  # whether it makes embeddings, and so generates nothing
     # What a request calls each LoRA adapter, by its name. None where LoRA is not turned on.
     loras: Mapping[str, str] | None = None
@@ -72,9 +76,15 @@ class Worker:
     # The parts of those two that come from other processes and replicas.
     peer_load: int = field(default=0, init=False)
     peer_tokens: int = field(default=0, init=False)
+    # The part of `load` that still waits in this process, and its prefill by level of priority.
+    reserved: int = field(default=0, init=False)
+    reserved_tokens: Counter[int] = field(default_factory=Counter, init=False)
     # What its last load report showed beyond all those requests.
     other_requests: int = field(default=0, init=False)
     other_tokens: int = field(default=0, init=False)
+    # How much more memory than its prompt a running request took, by that report. The output
+    # adds to it, and a shared prefix takes from it.
+    tokens_beyond_prompt: float | None = field(default=None, init=False)
     # Of all the prompts that it has run, by its own report.
     prompt_tokens: int = field(default=0, init=False)
     cached_tokens: int = field(default=0, init=False)

@@ -2,14 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import field
 
+from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.base.settings import RequestSettings
 from tokenway_pipeline.base.trace_context import TraceContext
-from tokenway_pipeline.fleet import Pool, Worker
+from tokenway_pipeline.fleet import LiveFleet, Pool, Worker
 from tokenway_pipeline.fleet.cache import Cursor
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
@@ -17,6 +19,9 @@ from tokenway_pipeline.model.formats import ReasoningFormat, ReplyConstraint, To
 from tokenway_pipeline.model.formats.opening import Opening
 from tokenway_pipeline.ports.engine import CacheKeys, Extras, Image, LogprobOptions, Sampling
 from tokenway_pipeline.preparation.bodies import Payload
+from tokenway_pipeline.preparation.pools import find_pool
+from tokenway_pipeline.preparation.priority import rank_of
+from tokenway_pipeline.traffic.queue import Claim
 from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 from tokenway_pipeline.traffic.usage import Demand, Usage
 
@@ -28,6 +33,10 @@ if TYPE_CHECKING:  # These come later, and import this module.
     from tokenway_pipeline.processing.sink import Sink
     from tokenway_pipeline.processing.writers import ReplyWriter
     from tokenway_pipeline.selection.placement import Placement
+
+_BYTES_PER_TOKEN = 4
+# Reading a longer one would hold up other clients' tokens, for a request that may yet be shed.
+_LONGEST_BODY_TO_RANK = 1 << 20
 
 
 class Request(Record):
@@ -46,6 +55,16 @@ class Request(Record):
     @property
     def samples_over_http(self) -> bool:
         return self.needs_tokens or self.settings.tokenize_in_router
+
+    def claim(self, fleet: LiveFleet) -> Claim:
+        """For a wait before it is prepared."""
+        rank = 0
+        if len(self.body) <= _LONGEST_BODY_TO_RANK:
+            with suppress(TokenwayError):  # Preparation will say what is wrong.
+                payload = self.dialect.decode(self.body)
+                if priority := payload.get("priority"):
+                    rank = rank_of(priority, find_pool(fleet.catalog, payload.get("model")))
+        return Claim(self.tenant, len(self.body) / _BYTES_PER_TOKEN, rank)
 
     def routing_key(self, payload: Payload) -> str | None:
         """What names the episode or conversation that this is a turn of."""
@@ -93,6 +112,7 @@ class Relay(Record):
     routing_key: str | None
     needs: Mapping[str, Feature]
     loras: Sequence[str | None]  # one adapter for all its prompts, or one for each
+    rank: int  # from its own priority. The lowest goes first within its tenant.
     prompt_index: ClassVar[int] = 0  # The prompts of its batch are counted as one.
 
     @abstractmethod
@@ -146,6 +166,8 @@ class Sample(Record):
     cache_keys: CacheKeys | None = None
     # Whether a retraction that it cannot go on from restarts it, rather than aborts it.
     hides_retraction: bool = False
+    rank: int = 0  # as for a relay
+    priority: int | None = None  # for an engine that takes one
 
     def demand(self) -> Demand:
         return Demand(len(self.prompt_ids), 1, 0 if self.embeds else self.sampling.max_new_tokens)

@@ -17,6 +17,7 @@ from tokenway_pipeline.preparation.field_rules import Rule
 from tokenway_pipeline.preparation.generation import Task
 from tokenway_pipeline.preparation.pools import Loras, lora_in_model, read_loras
 from tokenway_pipeline.preparation.prepared import Prepared, Request
+from tokenway_pipeline.preparation.priority import may_pass_on, rank_of
 from tokenway_pipeline.preparation.prompts import check_sample_count
 from tokenway_pipeline.relay.job import RelayJob, prompt_bytes
 from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
@@ -33,7 +34,12 @@ def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
     part_ids = _part_ids(rid)
     named = isinstance(rid, str) and rid != ""
     audit = _review_fields(fields, path, rules, pool)
-    needs = audit.needs
+    needs, rank = audit.needs, 0
+    if "priority" in fields.raw and fields.is_set("priority"):
+        rank = rank_of(fields["priority"], pool)
+        if not may_pass_on(request.tenant, audit):
+            fields = Fields({name: raw for name, raw in fields.raw.items() if name != "priority"})
+            body = encode(fields.raw)
     prompts, n = len(batch or [None]), rules.samples_per_prompt(fields)
     count = prompts * (n if isinstance(n, int) and n > 0 else 1)
     check_sample_count(count, "n")
@@ -59,6 +65,7 @@ def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
         routing_key=request.routing_key(payload),
         needs=needs,
         loras=loras,
+        rank=rank,
         path=path,
         rules=rules,
         embeds=request.dialect.task is Task.EMBED,

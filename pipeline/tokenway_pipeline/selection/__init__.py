@@ -1,7 +1,9 @@
 """Stage 2: filter the workers, score them, and pick one or a pair."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from tokenway_pipeline.base.clock import Clock
@@ -10,15 +12,19 @@ from tokenway_pipeline.preparation.prepared import Job, Sample
 from tokenway_pipeline.selection.filters import (
     Pair,
     candidates,
-    likeliest,
     likeliest_entries,
     likeliest_partners,
     why_none,
 )
-from tokenway_pipeline.selection.holding import Holding, is_long_prefill
+from tokenway_pipeline.selection.holding import PATIENCE, Holding, is_long_prefill
 from tokenway_pipeline.selection.placement import Booking, Pick, Placement, PlacementListener
 from tokenway_pipeline.selection.policies import Policy, winner
 from tokenway_pipeline.selection.query import Query
+from tokenway_pipeline.selection.room import reservation, seconds_until_room
+from tokenway_pipeline.selection.standing import RecentPriorities
+from tokenway_pipeline.traffic import Ticket
+from tokenway_pipeline.traffic.queue import Claim
+from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 
 class NamedPolicy(NamedTuple):
@@ -39,6 +45,8 @@ class Selector:
         self._holding = Holding(clock, among_peers=listener is not None)
         self._turns = itertools.count(1)
         self._indexed_pools: set[Pool] = set()
+        self._priorities = RecentPriorities()
+        self.has_tenants = False  # from the first request of a tenant other than the default
 
     @property
     def held(self) -> int:
@@ -48,30 +56,36 @@ class Selector:
     async def select(
         self,
         job: Job,
+        ticket: Ticket,
         failed: Mapping[Worker, int],
-        until_resumed: Callable[[], Awaitable[None]] | None = None,
         failed_pairs: Sequence[Pair] = (),
     ) -> Placement:
         """`failed` counts how often each worker has failed this job.
 
-        A job that was held awaits `until_resumed`, since traffic may have been paused meanwhile.
+        A job may be held until some worker has room. Among tenants, whatever the policy, it is
+        then held until the chosen one has.
         """
         query = Query(job, self.clock.time())
+        if self.has_tenants or ticket.tenant.name != DEFAULT_TENANT.name:
+            self.has_tenants = True
+            query.standing = self._priorities.note(job.pool, ticket.tenant, query.now)
         entries, decodes = candidates(job)
         likely = likeliest_entries(entries, decodes, failed, failed_pairs)
-        if not self._must_wait(query, likely):
-            return self._place(query, entries, likely, decodes, failed, failed_pairs)
-        arrived = query.now
-        uncached = query.prompt_tokens - max(query.cached_tokens(likely))
-        seconds = uncached / job.pool.prefill_speed.tokens_per_second
-        async with self._holding.turn(lambda: _awaited(job, failed), seconds):
-            if until_resumed:
-                await until_resumed()
-            query.now = self.clock.time()
-            entries, decodes = candidates(job)
-            likely = likeliest_entries(entries, decodes, failed, failed_pairs)
-            held = query.now - arrived
-            return self._place(query, entries, likely, decodes, failed, failed_pairs, held)
+        while True:
+            if (query.standing or self._must_wait(query, likely)) and await self._hold(
+                query, ticket, failed, likely
+            ):
+                entries, decodes = candidates(job)
+                likely = likeliest_entries(entries, decodes, failed, failed_pairs)
+            if not entries:
+                raise why_none(job)
+            first = self._choose(query, likely)
+            if query.standing and await self._hold(query, ticket, failed, likely, first):
+                entries, decodes = candidates(job)
+                likely = likeliest_entries(entries, decodes, failed, failed_pairs)
+                if first not in likely:
+                    continue
+            return self._place(query, first, entries, decodes, failed, failed_pairs)
 
     def forget_prefixes(self) -> None:
         """The workers' caches were flushed, or their weights have changed."""
@@ -94,26 +108,56 @@ class Selector:
         # On a guessed speed, a worker could be thought full while it stands idle.
         if pool.prefill_speed.is_measured and self._holding.must_wait(workers, query.now):
             return True
+        return self._listener is not None and self._staggers(query, workers)
+
+    def _staggers(self, query: Query, workers: Sequence[Worker]) -> bool:
+        """Whether it lets the shorter prefills of its peers choose first."""
+        pool = query.job.pool
         return (
             self._listener is not None
             and self._listener.has_peers
+            and len(workers) > 1
             and is_long_prefill(query.prompt_tokens, pool)  # spares a short prompt the look-up
             and is_long_prefill(query.prompt_tokens - max(query.cached_tokens(workers)), pool)
         )
 
+    async def _hold(
+        self,
+        query: Query,
+        ticket: Ticket,
+        failed: Mapping[Worker, int],
+        likely: Sequence[Worker],
+        chosen: Worker | None = None,
+    ) -> bool:
+        """Whether it waited. Its room must be taken before anything else is awaited."""
+        job, holding, key = query.job, self._holding, chosen or tuple(likely)
+        until_room = partial(seconds_until_room, query, failed, chosen)
+        staggers = chosen is None and self._staggers(query, likely)
+        if not likely or (not staggers and holding.is_free(key, until_room)):
+            return False
+        uncached = query.prompt_tokens - max(query.cached_tokens([chosen] if chosen else likely))
+        seconds = uncached / job.pool.prefill_speed.tokens_per_second
+        if chosen is None:
+            await holding.stagger(seconds)
+        claim = Claim(ticket.tenant, query.prompt_tokens, job.rank)
+        deadline = query.arrived + PATIENCE * seconds
+        with reservation(query, chosen, uncached) if chosen else nullcontext():
+            async with holding.turn(key, claim, deadline, until_room) as turn:
+                await ticket.traffic.until_resumed(claim)  # Traffic may have been paused meanwhile.
+        if query.standing:
+            ticket.turns_for_workers.append(turn)
+        query.now = self.clock.time()
+        return True
+
     def _place(
         self,
         query: Query,
+        first: Worker,
         entries: Sequence[Worker],
-        likely: Sequence[Worker],
         decodes: Sequence[Worker],
         failed: Mapping[Worker, int],
         failed_pairs: Sequence[Pair],
-        held: float = 0.0,
     ) -> Placement:
-        if not entries:
-            raise why_none(query.job)
-        first = self._choose(query, likely)
         job = query.job
         if isinstance(job, Sample) and job.relay and job.is_relayed_to(first):
             job = job.relay
@@ -129,7 +173,7 @@ class Selector:
             picks = self._book(query, first, len(entries)), self._book(query, second, len(partners))
         for worker in workers:
             worker.load += 1
-        placement = Placement(job, workers, picks, held, self._listener)
+        placement = Placement(job, workers, picks, query.now - query.arrived, self._listener)
         if self._listener:
             self._listener.placed(placement)
         return placement
@@ -146,13 +190,10 @@ class Selector:
     def _book(self, query: Query, worker: Worker, among: int) -> Pick:
         name, policy = self.policies[worker.role]
         booking = None
-        # A worker without a rival costs no hashing.
-        if policy.uses_estimates and (among > 1 or query.job.pool.has_rival(worker)):
+        # A worker without a rival costs no hashing, unless tenants compete for it.
+        if query.standing or (
+            policy.uses_estimates and (among > 1 or query.job.pool.has_rival(worker))
+        ):
             self._indexed_pools.add(query.job.pool)
             booking = Booking(query, worker, self.clock, self._holding.look_again)
         return Pick(worker, name, among, worker.requests, booking)
-
-
-def _awaited(job: Job, failed: Mapping[Worker, int]) -> list[Worker]:
-    """The workers at which it waits for room. There are none while their speed is a guess."""
-    return likeliest(candidates(job)[0], failed) if job.pool.prefill_speed.is_measured else []

@@ -4,8 +4,6 @@ An engine prefills in order of arrival, so a request's place can be changed only
 """
 
 import asyncio
-import heapq
-import itertools
 import math
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
@@ -15,9 +13,9 @@ from typing import NamedTuple
 
 from tokenway_pipeline.base.clock import Clock
 from tokenway_pipeline.fleet import Pool, Worker
+from tokenway_pipeline.selection.room import seconds_until_prefill
+from tokenway_pipeline.traffic.queue import Claim, FairQueue, Turn
 
-# For a worker that does not say how much it prefills in one step.
-DEFAULT_BATCH_TOKENS = 4096
 # A request is overtaken only by those that arrive within this many times its own prefill's length.
 PATIENCE = 4
 # A worker that joins, or comes back, is noticed within the longer pause.
@@ -29,35 +27,28 @@ _BATCHES_FOR_URGENCY = 0.125
 # first waits this share of its own time, and the shorter ones choose first.
 _STAGGER = 0.02
 _LONG_PREFILL_SECONDS = 0.05
+# A line does not see who passes it in another peer. After this long, its first is owed a turn.
+_LONGEST_STANDSTILL_SECONDS = 30.0
+
+# Seconds until there is room. It is given the time, a factor for the batches that may be queued,
+# and whether the request is owed a turn whatever its priority.
+UntilRoom = Callable[[float, float, bool], float]
 
 
 def is_long_prefill(tokens: int, pool: Pool) -> bool:
     return tokens > _LONG_PREFILL_SECONDS * pool.prefill_speed.tokens_per_second
 
 
-def seconds_until_room(workers: Sequence[Worker], now: float, batches: float = 1.0) -> float:
-    """Until one of them has no more than so many batches to prefill. 0 if one has room now."""
-    soonest = math.inf if workers else 0.0
-    for worker in workers:
-        backlog, batch = worker.backlog, worker.profile.prefill_batch or DEFAULT_BATCH_TOKENS
-        seconds = backlog.busy_until - now - batches * batch / backlog.tokens_per_second
-        if seconds <= 0 or not worker.load:
-            return 0.0
-        soonest = min(soonest, seconds)
-    return soonest
-
-
-class _Waiter(NamedTuple):
-    deadline: float
-    number: int
-    turn: asyncio.Future[None]
-    candidates: Callable[[], Sequence[Worker]]
+class Waiter(NamedTuple):
+    released: asyncio.Future[None]
+    until_room: UntilRoom
 
 
 @dataclass(slots=True)
 class _Line:
-    waiters: list[_Waiter] = field(default_factory=list)  # a heap
-    released: _Waiter | None = None  # The next one waits until this one has been charged.
+    moved_at: float
+    queue: FairQueue[Waiter] = field(default_factory=FairQueue)
+    released: Turn[Waiter] | None = None  # The next one waits until this one has been charged.
     timer: asyncio.Handle | None = None
 
 
@@ -66,37 +57,40 @@ class Holding:
         self._clock = clock
         self._among_peers = among_peers
         # One for each set of workers, so that nobody waits behind a request for other workers.
+        # Among tenants, there is also one for each worker, of those that it was chosen for.
         self._lines: dict[Hashable, _Line] = {}
-        self._numbers = itertools.count()
 
     @property
     def count(self) -> int:
-        return sum(not w.turn.done() for line in self._lines.values() for w in line.waiters)
+        return sum(line.queue.count for line in self._lines.values())
 
     def must_wait(self, workers: Sequence[Worker], now: float) -> bool:
         has_line = bool(self._lines) and tuple(workers) in self._lines
-        return has_line or seconds_until_room(workers, now) > 0
+        return has_line or seconds_until_prefill(workers, now) > 0
+
+    def is_free(self, key: Hashable, until_room: UntilRoom) -> bool:
+        return key not in self._lines and not until_room(self._clock.time(), 1.0, False)
+
+    async def stagger(self, prefill_seconds: float) -> None:
+        if self._among_peers:
+            await asyncio.sleep(_STAGGER * prefill_seconds)
 
     @asynccontextmanager
     async def turn(
-        self, candidates: Callable[[], Sequence[Worker]], prefill_seconds: float
-    ) -> AsyncIterator[None]:
-        """Waits for the request's turn. It must be placed inside the block."""
-        deadline = self._clock.time() + PATIENCE * prefill_seconds
-        if self._among_peers:
-            await asyncio.sleep(_STAGGER * prefill_seconds)
-        key = tuple(candidates())
-        line = self._lines.setdefault(key, _Line())
-        turn = asyncio.get_running_loop().create_future()
-        waiter = _Waiter(deadline, next(self._numbers), turn, candidates)
-        heapq.heappush(line.waiters, waiter)
+        self, key: Hashable, claim: Claim, deadline: float, until_room: UntilRoom
+    ) -> AsyncIterator[Turn[Waiter]]:
+        """Waits for the request's turn. It must take its room inside the block."""
+        line = self._lines.get(key) or self._lines.setdefault(key, _Line(self._clock.time()))
+        released = asyncio.get_running_loop().create_future()
+        turn = line.queue.add(Waiter(released, until_room), claim, deadline)
         try:
             self._advance(key)
-            await turn
-            yield
+            await released
+            yield turn
         finally:
-            turn.cancel()
-            if line.released is waiter:
+            if turn.is_waiting:
+                line.queue.remove(turn)
+            if line.released is turn:
                 line.released = None
             self._advance(key)
 
@@ -105,10 +99,12 @@ class Holding:
         for key in list(self._lines):
             self._advance(key)
 
-    def _seconds_until_turn(self, first: _Waiter) -> float:
-        now = self._clock.time()
-        urgency = math.asinh(now - first.deadline) if self._among_peers else 0.0
-        return seconds_until_room(first.candidates(), now, 1 + _BATCHES_FOR_URGENCY * urgency)
+    def _seconds_until_turn(self, line: _Line, first: Turn[Waiter]) -> float:
+        now, factor, is_owed = self._clock.time(), 1.0, line.queue.is_owed(first)
+        if self._among_peers:
+            is_owed |= now - line.moved_at > _LONGEST_STANDSTILL_SECONDS
+            factor += _BATCHES_FOR_URGENCY * math.asinh(now - first.due)
+        return first.waiter.until_room(now, factor, is_owed)
 
     def _advance(self, key: Hashable) -> None:
         line = self._lines.get(key)
@@ -116,13 +112,15 @@ class Holding:
             return
         if line.timer is not None:
             line.timer.cancel()
-        while line.waiters and line.waiters[0].turn.done():
-            heapq.heappop(line.waiters)
-        if not line.waiters:
+        queue = line.queue
+        while queue.count and (first := queue.first()).waiter.released.cancelled():
+            queue.remove(first)
+        if not queue.count:
             del self._lines[key]
-        elif seconds := self._seconds_until_turn(line.waiters[0]):
+        elif seconds := self._seconds_until_turn(line, first):
             pause = min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             line.timer = self._clock.call_later(pause, partial(self._advance, key))
         else:
-            line.released = heapq.heappop(line.waiters)
-            line.released.turn.set_result(None)
+            queue.serve(first)
+            line.released, line.moved_at = first, self._clock.time()
+            first.waiter.released.set_result(None)

@@ -76,6 +76,8 @@ class Booking:
     def close(self) -> None:
         self.worker.routed_tokens -= self._tokens
         self.end_prefill(just_now=False)
+        if self._query.standing:  # Tenants wait for a place in the batch too.
+            self._on_room()
 
 
 class Pick(Record):

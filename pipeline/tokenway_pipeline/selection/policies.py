@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tokenway_pipeline.fleet import Role, Worker
 from tokenway_pipeline.selection.query import Query
+from tokenway_pipeline.selection.room import can_run
 
 
 class Policy(ABC):
@@ -94,6 +95,9 @@ UNCACHED_WEIGHT = 12
 REQUEST_WEIGHT = 100
 # Requests beyond the mean cost their square, so that a popular prefix spreads to more workers.
 CROWDING_WEIGHT = 100
+# Where a lower priority keeps every worker busy, waiting for a cached prefix is seldom worth it.
+URGENT_UNCACHED_WEIGHT = 2
+_FULL_WORKER_COST = 1e9
 
 
 class Cost(Policy):
@@ -102,6 +106,8 @@ class Cost(Policy):
     def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
         if workers[0].role is Role.DECODE:
             return [worker.kv_tokens for worker in workers]
+        if query.standing and query.standing.is_urgent:
+            return _urgent_costs(query, workers)
         loads = [worker.load + worker.other_requests for worker in workers]
         mean = sum(loads) // len(loads)
         busyness = [
@@ -118,3 +124,16 @@ class Cost(Policy):
         for place, tokens in zip(places, cached, strict=True):
             scores[place] = busyness[place] + UNCACHED_WEIGHT * (prompt - tokens)
         return scores
+
+
+def _urgent_costs(query: Query, workers: Sequence[Worker]) -> list[float]:
+    """Little but its own first token counts. The lower priority evens out the loads."""
+    prompt = query.prompt_tokens
+    return [
+        queued
+        + URGENT_UNCACHED_WEIGHT * (prompt - cached)
+        + (0 if worker.role is Role.PREFILL or can_run(worker, prompt) else _FULL_WORKER_COST)
+        for worker, queued, cached in zip(
+            workers, query.queued_tokens(workers), query.cached_tokens(workers), strict=True
+        )
+    ]

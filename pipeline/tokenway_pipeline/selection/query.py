@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from tokenway_pipeline.fleet import Worker
 from tokenway_pipeline.fleet.cache import Cursor, pack, tokens_in
 from tokenway_pipeline.preparation.prepared import Job, Relay, Sample
+from tokenway_pipeline.selection.standing import Standing
 
 
 class Query:
     """The prompt is read once, and only if something asks about it."""
 
-    __slots__ = ("_blocks", "job", "now")
+    __slots__ = ("_blocks", "arrived", "job", "now", "standing")
 
     def __init__(self, job: Job, now: float) -> None:
         self.job = job
-        self.now = now
+        self.arrived = self.now = now
+        self.standing: Standing | None = None  # None while there are no tenants
         self._blocks: tuple[list[int], Cursor] | None = None
 
     @property
@@ -44,10 +46,19 @@ class Query:
     def queued_tokens(self, workers: Sequence[Worker]) -> list[float]:
         """The prefill ahead of it on each worker. A slower worker's tokens count for more."""
         now, speed = self.now, self.job.pool.prefill_speed.tokens_per_second
-        return [
+        queued = [
             wait * speed if (wait := worker.backlog.busy_until - now) > 0 else 0.0
             for worker in workers
         ]
+        if self.standing:
+            return [sent + self.reserved_tokens(w) for sent, w in zip(queued, workers, strict=True)]
+        return queued
+
+    def reserved_tokens(self, worker: Worker) -> int:
+        """The prefill that waits in the router for this worker, and that it would not pass."""
+        if not (worker.reserved and self.standing):
+            return 0
+        return sum(worker.reserved_tokens[level] for level in range(self.standing.level + 1))
 
     def blocks(self) -> tuple[list[int], Cursor]:
         """The keys of the prompt's blocks, and its end."""

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterable
-from typing import Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 from tokenway_pipeline.base.errors import TokenwayError
-from tokenway_pipeline.fleet import Fleet
+from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.traffic.admission import Admission
 from tokenway_pipeline.traffic.limits import Charge, Limits
+from tokenway_pipeline.traffic.queue import Claim, FairQueue, Turn
 from tokenway_pipeline.traffic.tenants import Tenant
 from tokenway_pipeline.traffic.usage import Usage
 
@@ -20,6 +21,19 @@ AbortListener = Callable[[str | None], None]
 
 class AbortedError(Exception):
     """The request was aborted while it waited in the router."""
+
+
+class Arrival(Protocol):
+    """A request whose body has not been read."""
+
+    @property
+    def tenant(self) -> Tenant: ...
+
+    @property
+    def usage(self) -> Usage: ...
+
+    def claim(self, fleet: LiveFleet) -> Claim:
+        """Asked only if it has to wait."""
 
 
 class Running(Protocol):
@@ -61,6 +75,8 @@ class Ticket:
         "retraction",
         "tenant",
         "traffic",
+        "turn_at_admission",
+        "turns_for_workers",
         "usage",
     )
 
@@ -73,6 +89,9 @@ class Ticket:
         self.usage = usage
         self.charge: Charge | None = None  # if its tenant has limits
         self.is_admitted = False
+        # Where it waited, on an estimate of its tokens.
+        self.turn_at_admission: Turn[Any] | None = None
+        self.turns_for_workers: list[Turn[Any]] = []
         self.has_run = False  # whether a worker has had any of it
         self.retraction: Literal["retracted", "aborted"] | None = None  # what the last one did
         self._request_id: str | None = None
@@ -92,6 +111,8 @@ class Ticket:
         self.usage.has_failed = error is not None and isinstance(error, TokenwayError)
         if self.charge is not None:
             self.charge.close()
+        if self.turn_at_admission or self.turns_for_workers:
+            self._correct_turns()
         if self.is_admitted:
             traffic.admission.leave()
         traffic.tickets.discard(self)
@@ -100,6 +121,14 @@ class Ticket:
             traffic.by_id[name].remove(self)
             if not traffic.by_id[name]:
                 del traffic.by_id[name]
+
+    def _correct_turns(self) -> None:
+        """A job claims only its prompt, so each is charged an even part of the output."""
+        tokens, usage = self.usage.tokens(), self.usage
+        if turn := self.turn_at_admission:
+            turn.correct(tokens - turn.claim.tokens)
+        for turn in self.turns_for_workers:
+            turn.correct(usage.completion_tokens / max(1, len(usage.jobs)))
 
     def name(self, request_id: str, part_ids: Iterable[str], alias: str | None = None) -> None:
         """Give the ids by which the request, or one prompt of its batch, can be aborted."""
@@ -153,7 +182,7 @@ class Ticket:
 
 
 class Traffic:
-    def __init__(self, admission: Admission, fleet: Fleet) -> None:
+    def __init__(self, admission: Admission, fleet: LiveFleet) -> None:
         self.admission = admission
         self.limits = Limits()
         self._fleet = fleet
@@ -164,20 +193,22 @@ class Traffic:
         self.running: dict[Running, Ticket] = {}
         self.retractions = 0
         self.waiting = 0  # for the end of a pause, or for a worker to get the new weights
-        self._flowing = asyncio.Event()
-        self._flowing.set()
+        self.paused = False
+        self._until_resumed: FairQueue[asyncio.Future[None]] = FairQueue()
 
-    async def admit(self, observer: Observer, tenant: Tenant, usage: Usage) -> Ticket:
+    async def admit(self, request: Arrival, observer: Observer) -> Ticket:
         """A request that is aborted while it waits goes on without a place, to get its reply."""
+        tenant, usage = request.tenant, request.usage
         ticket = Ticket(self, observer, tenant, usage)
         try:
             if tenant.max_concurrent_requests is not None or tenant.tokens_per_minute is not None:
                 ticket.charge = await self.limits.admit(tenant, usage)
             # While weights are updated, the workers may all be unregistered.
             if self.paused and not self._fleet.pools:
-                await ticket.unless_aborted(self.until_resumed())
+                await ticket.unless_aborted(self.until_resumed(request.claim(self._fleet)))
             if not self.admission.try_enter():
-                await ticket.unless_aborted(self.admission.wait_to_enter(observer))
+                waiting = self.admission.wait_to_enter(observer, request.claim(self._fleet))
+                ticket.turn_at_admission = await ticket.unless_aborted(waiting)
             ticket.is_admitted = True
         except AbortedError:
             pass
@@ -186,23 +217,26 @@ class Traffic:
             raise
         return ticket
 
-    @property
-    def paused(self) -> bool:
-        return not self._flowing.is_set()
-
     def pause(self) -> None:
-        self._flowing.clear()
+        self.paused = True
 
     def resume(self) -> None:
-        self._flowing.set()
+        self.paused, queue = False, self._until_resumed
+        while queue.count:
+            queue.serve(turn := queue.first())
+            if not turn.waiter.cancelled():
+                turn.waiter.set_result(None)
 
-    async def until_resumed(self) -> None:
+    async def until_resumed(self, claim: Claim) -> None:
         while self.paused:
+            turn = self._until_resumed.add(asyncio.get_running_loop().create_future(), claim, 0.0)
             self.waiting += 1
             try:
-                await self._flowing.wait()
+                await turn.waiter
             finally:
                 self.waiting -= 1
+                if turn.is_waiting:
+                    self._until_resumed.remove(turn)
 
     def abort(self, request_id: str) -> list[Ticket]:
         """By the whole id. Gives the requests that had it."""

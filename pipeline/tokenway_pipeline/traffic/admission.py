@@ -4,27 +4,26 @@
 """
 
 import asyncio
-import math
 from time import perf_counter
 from typing import Protocol
 
 from tokenway_pipeline.base.errors import OverloadError
 from tokenway_pipeline.base.settings import AdmissionSettings
 from tokenway_pipeline.ports.observer import Observer
+from tokenway_pipeline.traffic.queue import Claim, FairQueue, Turn
+
+# Its future says whether it got a place, or was shed.
+Queue = FairQueue[asyncio.Future[bool]]
 
 
 class AdmissionCounter(Protocol):
-    """`waiting_since` is when the head of the queue arrived, and infinity for an empty queue."""
-
-    def take_place(self, waiting_since: float) -> bool:
-        """Counts one more request as being served, if the limits allow it."""
+    def take_place(self, queue: Queue) -> bool:
+        """Counts the queue's first as being served, or else a newcomer, if the limits allow it."""
 
     def free_place(self) -> None: ...
 
-    def take_place_in_queue(self, queued: int) -> bool:
-        """Whether one more may join the `queued` that wait."""
-
-    def queue_changed(self, queued: int, waiting_since: float) -> None: ...
+    def must_shed(self, queue: Queue) -> bool:
+        """Whether too many wait, so that the queue's last must go. Asked after each change."""
 
     def seconds_until_retry(self) -> float | None:
         """When a place may come free without a call of `free_place`. None if none can."""
@@ -38,7 +37,7 @@ class LocalCounter:
         self._active = 0
         self._bucket = [max(1.0, settings.per_second or 0), perf_counter()]
 
-    def take_place(self, waiting_since: float) -> bool:
+    def take_place(self, queue: Queue) -> bool:
         if self._active >= self._settings.max_concurrent:
             return False
         if (rate := self._settings.per_second) and not take_from_bucket(self._bucket, rate):
@@ -49,11 +48,8 @@ class LocalCounter:
     def free_place(self) -> None:
         self._active -= 1
 
-    def take_place_in_queue(self, queued: int) -> bool:
-        return queued < self._settings.queue_size
-
-    def queue_changed(self, queued: int, waiting_since: float) -> None:
-        pass
+    def must_shed(self, queue: Queue) -> bool:
+        return queue.count > self._settings.queue_size
 
     def seconds_until_retry(self) -> float | None:
         rate = self._settings.per_second
@@ -79,56 +75,59 @@ class Admission:
     ) -> None:
         self._settings = settings
         self._counter = counter or LocalCounter(settings)
-        self._queue: dict[asyncio.Future[None], float] = {}  # with, and in order of, arrival
+        self._queue: Queue = FairQueue()
         self._retry: asyncio.TimerHandle | None = None
         self.rejections = {"full": 0, "timeout": 0}
 
     @property
     def queued(self) -> int:
-        return len(self._queue)
+        return self._queue.count
 
     def try_enter(self) -> bool:
-        return not self._queue and self._counter.take_place(math.inf)
+        return not self._queue.count and self._counter.take_place(self._queue)
 
-    async def wait_to_enter(self, observer: Observer) -> None:
-        if self.try_enter():
-            return
-        if not self._counter.take_place_in_queue(len(self._queue)):
-            self.rejections["full"] += 1
-            raise OverloadError("the router is at its limit, and its queue is full")
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queue[turn] = began = perf_counter()
+    async def wait_to_enter(self, observer: Observer, claim: Claim) -> Turn[asyncio.Future[bool]]:
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        turn = self._queue.add(answer, claim, perf_counter())
         self._admit_queued()
         try:
-            await asyncio.wait([turn], timeout=self._settings.queue_timeout)
+            if turn.is_waiting:
+                await self._wait(turn, observer)
         except asyncio.CancelledError:
-            if turn.done():
+            if answer.done() and answer.result():
                 self.leave()
             raise
-        finally:
-            if self._queue.pop(turn, None) is not None:
-                self._admit_queued()
-            observer.waited("queued", perf_counter() - began)
-        if not turn.done():
+        if not answer.done():
             self.rejections["timeout"] += 1
             raise OverloadError("the router is at its limit, and the wait in its queue ran out")
+        if not answer.result():
+            self.rejections["full"] += 1
+            raise OverloadError("the router is at its limit, and its queue is full")
+        return turn
 
     def leave(self) -> None:
         self._counter.free_place()
-        if self._queue:
+        if self._queue.count:
             self._admit_queued()
+
+    async def _wait(self, turn: Turn[asyncio.Future[bool]], observer: Observer) -> None:
+        try:
+            await asyncio.wait([turn.waiter], timeout=self._settings.queue_timeout)
+        finally:
+            if turn.is_waiting:
+                self._queue.remove(turn)
+                self._admit_queued()
+            observer.waited("queued", perf_counter() - turn.due)
 
     def _admit_queued(self) -> None:
         queue, counter = self._queue, self._counter
-        while queue and counter.take_place(self._waiting_since()):
-            turn = next(iter(queue))
-            del queue[turn]
-            turn.set_result(None)
-        counter.queue_changed(len(queue), self._waiting_since())
+        while queue.count and counter.take_place(queue):
+            queue.serve(turn := queue.first())
+            turn.waiter.set_result(True)
+        while counter.must_shed(queue):
+            queue.remove(turn := queue.last())
+            turn.waiter.set_result(False)
         if self._retry is not None:
             self._retry.cancel()
-        if queue and (seconds := counter.seconds_until_retry()) is not None:
+        if queue.count and (seconds := counter.seconds_until_retry()) is not None:
             self._retry = asyncio.get_running_loop().call_later(seconds, self._admit_queued)
-
-    def _waiting_since(self) -> float:
-        return next(iter(self._queue.values()), math.inf)

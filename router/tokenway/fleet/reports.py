@@ -23,14 +23,18 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 async def follow_reports(
     registry: Registry, selector: Selector, config: RouterConfig
 ) -> AsyncIterator[None]:
-    """Follows a worker only while it is alive and selection has a choice to make about it."""
+    """Follows a worker only while it is alive, and has a rival or tenants that compete for it."""
     # By adapter, since a worker that comes back as another engine has other things to report.
     followed: dict[Adapter, list[asyncio.Task[None]]] = {}
 
     def is_worth_following(member: Member) -> bool:
         pool = registry.pools.get(member.pool_name or "")
         alive = member.worker.health.answers_probes
-        return alive and pool is not None and pool.has_rival(member.targets[0])
+        return (
+            alive
+            and pool is not None
+            and (selector.has_tenants or pool.has_rival(member.targets[0]))
+        )
 
     def follow(member: Member) -> list[asyncio.Task[None]]:
         role, jobs = member.worker.role, []
@@ -62,18 +66,18 @@ async def follow_reports(
 
 async def _poll_loads(member: Member, interval: float, clock: Clock) -> None:
     while True:
-        before = {target: target.load for target in member.targets}
+        before = {target: target.load - target.reserved for target in member.targets}
         try:
             ranks = await member.adapter.loads()
         except WorkerError:  # An old report is worse than none.
             ranks = []
         for target, load in before.items():
             own = [rank for rank in ranks if target.dp_rank in (None, rank.get("dp_rank"))]
-            _take_report(target, own, max(load, target.load), clock.time())
+            take_report(target, own, max(load, target.load - target.reserved), clock.time())
         await asyncio.sleep(interval)
 
 
-def _take_report(
+def take_report(
     worker: Worker, ranks: Sequence[Mapping[str, Any]], own_requests: int, now: float
 ) -> None:
     """Only the surplus over the router's own count is kept.
@@ -88,6 +92,12 @@ def _take_report(
     requests = total("num_running_reqs") + total("num_waiting_reqs")
     worker.other_requests = max(0, requests - own_requests)
     worker.other_tokens = total("num_used_tokens") * worker.other_requests // max(requests, 1)
+    used, running = total("num_used_tokens"), total("num_running_reqs")
+    if used and running:
+        counted = max(1, worker.requests - worker.reserved)
+        worker.tokens_beyond_prompt = used / running - worker.kv_tokens / counted
+    else:
+        worker.tokens_beyond_prompt = None
     if worker.other_requests:
         worker.backlog.reported(total("num_waiting_uncached_tokens"), now)
 

@@ -115,5 +115,6 @@ def _local_loads(workers: set[Worker]) -> dict[str, tuple[int, int]]:
     # One that was removed and registered again has two objects, and the new one counts.
     ordered = sorted(workers, key=lambda worker: worker.last_picked)
     return {
-        target_name(w): (w.load - w.peer_load, w.routed_tokens - w.peer_tokens) for w in ordered
+        target_name(w): (w.load - w.peer_load - w.reserved, w.routed_tokens - w.peer_tokens)
+        for w in ordered
     }

@@ -102,7 +102,7 @@ async def _replay(
         # So that the router has a load report from each.
         await asyncio.sleep(int(interval) + 1)
         psutil.cpu_percent()
-        result = await replay_live(trace, server.url, settings)
+        result = await replay_live(trace, server.url, settings, {})
         print(f"{router.name}: the machine's CPUs were {psutil.cpu_percent():.0f}% busy")
     if result.errors:
         print(f"{router.name}: {len(result.errors)} requests failed; one: {result.errors[0]}")

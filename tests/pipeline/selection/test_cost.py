@@ -9,9 +9,8 @@ import pytest
 from tokenway.config import RouterConfig
 from tokenway.server.policies import make_selector
 from tokenway_pipeline.selection.query import Query
-from tokenway_pipeline.traffic import Traffic
 from tokenway_replay.settings import ReplaySettings
-from tokenway_replay.simulated import SimulatedLoop, as_job, idle_pool, replay_simulated
+from tokenway_replay.simulated import SimulatedLoop, as_job, idle_pool, new_ticket, replay_simulated
 from tokenway_replay.trace import Record, request_body
 
 
@@ -35,12 +34,13 @@ class Fleet:
         self.clock = asyncio.get_running_loop()
         self.pool = idle_pool(2, 10**6)
         self.selector = make_selector(RouterConfig(), self.clock)
-        self.traffic = Traffic(admission=None, fleet=None)
+        self.ticket = new_ticket()
+        self.traffic = self.ticket.traffic
         self.placed = []
 
     async def place(self, name, tokens):
         job = as_job(request_body(record(name, tokens), 512), self.pool)
-        placement = await self.selector.select(job, {}, self.traffic.until_resumed)
+        placement = await self.selector.select(job, self.ticket, {})
         self.placed.append(name)
         return placement.__enter__()
 

@@ -7,6 +7,7 @@ from tokenway.server.processes.admission import SharedCounter, new_shared_counts
 from tokenway_pipeline.base.errors import OverloadError
 from tokenway_pipeline.base.settings import AdmissionSettings
 from tokenway_pipeline.traffic.admission import Admission
+from tokenway_pipeline.traffic.queue import Claim
 
 NOBODY = Mock()  # observes
 
@@ -32,7 +33,7 @@ async def test_places_go_in_order_of_arrival_whichever_process_frees_them(counts
     processes, order = two_processes(counts, most=1), []
 
     async def serve(number, slot):
-        await processes[slot].wait_to_enter(NOBODY)
+        await processes[slot].wait_to_enter(NOBODY, Claim())
         order.append(number)
         processes[slot].leave()
 
@@ -50,6 +51,6 @@ async def test_a_wait_that_runs_out_and_a_dead_process_keep_no_place(counts):
     assert one.try_enter()
     for slot in other, one:
         with pytest.raises(OverloadError, match="ran out"):
-            await slot.wait_to_enter(NOBODY)
+            await slot.wait_to_enter(NOBODY, Claim())
     counts.clear(0)
     assert other.try_enter()
