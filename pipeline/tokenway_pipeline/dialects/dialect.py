@@ -32,6 +32,7 @@ class Dialect(Generic[BodyT]):
     relay: RelayRules
     schemas: tuple[type[BodyT], ...]  # `read` gets the first
     keep_alive = b": keep-alive\n\n"  # what an idle stream is sent
+    history_field: str | None = None  # the list in its JSON that repeats the earlier turns
     quick_relay_bytes = 1 << 20  # A longer body is read on a thread, even if it is only relayed.
     recalls = False  # whether it implements `recall`
     # For the OpenAPI description.

@@ -2,7 +2,11 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 
+import numpy as np
+
+from tokenway_pipeline.base.allowance import try_within
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.ids import new_id
 from tokenway_pipeline.base.json import encode
@@ -27,6 +31,8 @@ from tokenway_pipeline.preparation.samples import make_samples
 from tokenway_pipeline.traffic import Ticket
 
 _QUICK_PROMPTS = 128
+_MODEST_BYTES, _MODEST_VALUES = 128 << 10, 4096
+_LEAST_HISTORY = 3  # a question, its answer and the next question
 
 
 async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepared:
@@ -40,12 +46,18 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
     catalog = fleet.catalog
     tokenizes = any(pool.model for pool in catalog.pools.values())
     quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
-    payload = None
+    payload = prepared = None
     if len(request.body) + request.recalled_bytes <= quick_bytes:
         payload = _decode(request, catalog)
-    if payload and not _is_large_batch(request, payload):
-        prepared = _prepare(request, catalog, payload)
-    else:  # A long prompt, or many short ones, would hold up every other client's tokens.
+        if not _is_large_batch(request, payload):
+            prepared = _prepare(request, catalog, payload)
+    elif (history := request.dialect.history_field) and _is_modest(request):
+        payload = _decode(request, catalog)
+        if payload.count_items(history) >= _LEAST_HISTORY:
+            # Little of it is likely to be new, and then a thread would add a fifth to the cost.
+            work, payload = partial(_prepare, request, catalog, payload), None
+            prepared = try_within(Tokenizer.QUICK_NEW_CHARS, work)
+    if prepared is None:  # A long prompt, or many short ones, would hold up every other stream.
         prepared = await asyncio.to_thread(_prepare, request, catalog, payload)
     watch.lap("preparation")
     if prepared.jobs:
@@ -64,6 +76,14 @@ def _decode(request: Request, catalog: Catalog) -> Payload:
     if not may_relay and task is not Task.RELAY_ONLY:
         payload.parsed()  # It will be needed whole, so it is not split first.
     return payload
+
+
+def _is_modest(request: Request) -> bool:
+    """Whether all is quick but the work on its new text, which `try_within` bounds."""
+    if request.recalled_bytes or len(request.body) > _MODEST_BYTES:
+        return False
+    commas = np.count_nonzero(np.frombuffer(request.body, np.uint8) == ord(","))
+    return bool(commas <= _MODEST_VALUES)
 
 
 def _is_large_batch(request: Request, payload: Payload) -> bool:

@@ -1,6 +1,7 @@
 """Reads a body: whole, into a checked model, or one field at a time. An error names the field."""
 
 import codecs
+import gc
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -153,12 +154,7 @@ def _check_nesting(fields: dict[str, Any]) -> None:
     # Token ids are passed over: they are most of a body, and their schema allows no depth.
     level: list[Any] = [value for name, value in fields.items() if name not in _TOKEN_ID_FIELDS]
     for _ in range(limits.MAX_NESTING):
-        level = [
-            inner
-            for outer in level
-            if isinstance(outer, dict | list)
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-        ]
+        level = gc.get_referents(*level)  # what its lists and objects hold, with no loop in Python
         if not level:
             return
     raise _bad_body(f"is nested more than {limits.MAX_NESTING} deep")

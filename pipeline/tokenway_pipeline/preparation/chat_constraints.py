@@ -36,7 +36,7 @@ def settle_constraint(
 ) -> tuple[str, ReplyConstraint] | None:
     """`given` holds the constraints on the answer. The result names the field that it serves."""
     field = only_constraint_field(given)
-    if field is None and not offer.tools:
+    if field is None and not _restricts_calls(offer, parallel):
         return None
     if field and offer.required:
         raise FieldError(field, "cannot be combined with a tool_choice that demands a call")
@@ -80,6 +80,11 @@ def settle_constraint(
     if constraint.require_reasoning:
         audit.need(f"reasoning before {field}", Feature.DEFERRED_GRAMMAR)
     return field, constraint
+
+
+def _restricts_calls(offer: Offer, parallel: bool) -> bool:
+    demands = offer.required or offer.is_partial or not parallel
+    return bool(offer.tools) and (demands or any(tool.strict for tool in offer.tools))
 
 
 def _constrain_calls(

@@ -1,11 +1,13 @@
 """Reads which tools a request offers, and whether it demands a call."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import msgspec
 
+from tokenway_pipeline.base.allowance import spend
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.sized_cache import SizedCache
 from tokenway_pipeline.model.chat_template import ChatTemplate
@@ -38,6 +40,7 @@ class ToolList:
         if "tools" not in template.variables:
             return ShownTools(self._entries, ())
         if (shown := self._shown.get(template)) is None:
+            spend(math.inf)  # Each tool may have to be tried out in the template.
             shown = self._shown[template] = template.tool_forms.of_all(self._entries)
         return shown
 

@@ -100,6 +100,7 @@ class MessagesDialect(AnthropicDialect[MessagesRequest]):
     keep_alive = event("ping")
     summary = "Anthropic's messages"
     streams = True
+    history_field = "messages"
 
     def read(self, body: MessagesRequest, audit: Audit) -> Generation:
         if body.stop and body.stop_sequences:

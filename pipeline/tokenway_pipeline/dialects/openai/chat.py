@@ -78,6 +78,7 @@ class ChatDialect(Dialect[ChatRequest]):
     schemas = (ChatRequest,)
     summary = "OpenAI's chat completion"
     streams = True
+    history_field = "messages"
 
     def read(self, body: ChatRequest, audit: Audit) -> Generation:
         if body.top_logprobs and not body.logprobs:

@@ -90,6 +90,7 @@ class ResponsesDialect(Dialect[ResponsesRequest]):
     schemas = (ResponsesRequest,)
     summary = "OpenAI's responses"
     streams = True
+    history_field = "input"
     recalls = True
 
     def __init__(self, store: ResponseStore, recalled: Recalled | None = None) -> None:

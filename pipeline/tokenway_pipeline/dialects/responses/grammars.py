@@ -6,10 +6,13 @@ Lark's rules are written out in place, which works for any grammar that is not r
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby, pairwise
+
+from tokenway_pipeline.base.allowance import spend
 
 _MAX_GRAMMAR_CHARS = 16_000
 _MAX_PATTERN_CHARS = 200_000
@@ -79,6 +82,7 @@ class UnenforceableError(ValueError):
 @lru_cache(maxsize=64)
 def escaped_pattern(syntax: str, definition: str) -> str:
     """Matches what stands between a JSON string's quotes, if its text fits the grammar."""
+    spend(math.inf)
     if len(definition) > _MAX_GRAMMAR_CHARS:
         raise UnenforceableError(f"it is longer than {_MAX_GRAMMAR_CHARS} characters")
     if len(_SET_OR_CODE.findall(definition)) > _MAX_SETS:

@@ -5,11 +5,13 @@ such as a dot in a tool's name or a call with no result.
 """
 
 import json
+import math
 from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenway_pipeline.base.allowance import spend
 from tokenway_pipeline.model.chat_template.habits import CALL_ID_LENGTH, Json
 from tokenway_pipeline.model.tokenizer.overflow import TooManyTokensError, check_overflow
 from tokenway_pipeline.model.tokenizer.tekken import EncodedText, open_tekken
@@ -36,6 +38,7 @@ class MistralRenderer:
         self.sought_texts: list[str] = []
 
     def render(self, values: Json, most_tokens: int | None = None) -> str:
+        spend(math.inf)  # The library tokenizes the whole history anew.
         messages, before = [], ""
         for message in values["messages"]:
             if message["role"] == "system" and before in ("assistant", "tool"):

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
 
+from tokenway_pipeline.base.allowance import spend
 from tokenway_pipeline.model.files import ModelFileError, read_eos_ids, read_special_tokens
 from tokenway_pipeline.model.packed_ids import PackedIds
 from tokenway_pipeline.model.tokenizer.kept_ids import KeptIds, Recurring
@@ -49,6 +50,11 @@ def _find_vocabulary(folder: Path) -> tuple[Path, Callable[[Path], Vocabulary]] 
     return None
 
 
+def _encode(vocabulary: Vocabulary, text: str, add_special_tokens: bool) -> PackedIds:
+    spend(len(text))
+    return vocabulary.encode(text, add_special_tokens)
+
+
 class TokenTable(dict[int, T], Generic[T]):
     """A value for each id, worked out at its first use, so that starting costs nothing."""
 
@@ -68,6 +74,8 @@ class TokenTable(dict[int, T], Generic[T]):
 class Tokenizer:
     # Text up to this length is encoded in about a millisecond.
     QUICK_CHARS = 32_768 if COMPILES else 2_048
+    # What a turn may add to a kept history and still be encoded on the event loop.
+    QUICK_NEW_CHARS = max(QUICK_CHARS, 8_192)
 
     def __init__(
         self, vocabulary: Vocabulary, named_tokens: Mapping[str, str], eos_ids: set[int]
@@ -85,7 +93,7 @@ class Tokenizer:
         self.eos_ids = frozenset(eos_ids if eos_id is None else eos_ids | {eos_id})
         self.pieces = TokenTable(vocabulary.piece)
         self._kept = KeptIds(
-            partial(vocabulary.encode, add_special_tokens=False),
+            partial(_encode, vocabulary, add_special_tokens=False),
             self.added_tokens.values(),
             vocabulary.literal_tokens,
             named_tokens.values(),
@@ -119,11 +127,11 @@ class Tokenizer:
         if type(text) is EncodedText:
             return text.ids
         if most is not None and len(text) > most:
-            encode = partial(self._vocabulary.encode, add_special_tokens=add_special_tokens)
+            encode = partial(_encode, self._vocabulary, add_special_tokens=add_special_tokens)
             check_overflow(text, most, encode, self.added_tokens.values())
         if recurring and not add_special_tokens and self._vocabulary.may_cut(text):
             return self._kept.encode(text, recurring)
-        return self._vocabulary.encode(text, add_special_tokens)
+        return _encode(self._vocabulary, text, add_special_tokens)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         """The text of a sequence that starts with these ids."""
