@@ -21,6 +21,8 @@ from tokenway_pipeline.traffic.usage import Usage
 # For each sample. It is about a minute of output from a busy engine.
 MOST_HELD_TOKENS = 2048
 _COUNT_SECONDS = 0.25
+# Peers report at different moments, so one round can count a client's request and also its next.
+_ROUNDS_BEFORE_REFUSING = 3
 
 
 class LimitPeers(Protocol):
@@ -127,16 +129,19 @@ class Limits:
         return Charge(self, account, usage)
 
     async def until_room(self, account: Account, gauge: Gauge, free: Callable[[], float]) -> None:
-        has_conferred = False
+        rounds_without_room = 0
         while True:
             room, others = free(), self.peers.count if self.peers else 0
             if gauge.unconfirmed * others < room:
                 return
-            may_be_stale = not has_conferred and room + sum(gauge.peers.values()) > 0
-            if not self.peers or (room <= 0 and not may_be_stale):
+            rounds_without_room += room <= 0
+            peers_may_free_some = room + sum(gauge.peers.values()) > 0
+            if (
+                not (self.peers and peers_may_free_some)
+                or rounds_without_room > _ROUNDS_BEFORE_REFUSING
+            ):
                 raise account.refusal(gauge)
             await self.peers.confer(is_urgent=room > 0).wait()
-            has_conferred = True
 
     def note_taken(self, gauge: Gauge, amount: int, room: float) -> None:
         """Confers when half of the share is gone, so that a request seldom waits for that."""

@@ -65,7 +65,8 @@ class Rpc:
     ) -> tuple[dict[str, Any], set[str]]:
         """Calls every peer. Gives the answers, and the peers that are still awaited by then."""
         with self._asking(name, arguments, "") as pending, suppress(TimeoutError):
-            await asyncio.wait_for(pending.complete.wait(), seconds)
+            async with asyncio.timeout(seconds):  # `wait_for` can swallow a cancellation.
+                await pending.complete.wait()
         return pending.answers, pending.awaited
 
     @contextmanager
