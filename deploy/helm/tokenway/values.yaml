@@ -16,6 +16,27 @@ stateUrl: ""
 # TOKENWAY_WORKER_API_KEY, TOKENWAY_STATE_URL, HF_TOKEN.
 secretName: ""
 
+# The --tenants-file. A change to it reaches the running pods. Give `secretName` or `list`.
+tenants:
+  # A Secret of yours, other than the one above, that holds the file.
+  secretName: ""
+  # The file's key in the Secret.
+  key: tenants.yaml
+  # The tenants themselves, of which the chart makes a Secret. Helm keeps a copy of its values,
+  # so write each key as sha256:HEX.
+  list: null
+
+# The --state-dir: a volume on which stored responses and sessions outlast the pod. It is for one
+# replica, and each update then stops the router for a while. Give `size` or `existingClaim`.
+stateDir:
+  # Makes a claim, such as 2Gi, which stays when the release is uninstalled.
+  size: ""
+  # The cluster's default, if empty. SQLite needs a disk, and not a network file system.
+  storageClass: ""
+  existingClaim: ""
+  # The group that may write the volume. 0 leaves it to a cluster that assigns one.
+  fsGroup: 10001
+
 # :: on an IPv6 cluster.
 host: 0.0.0.0
 port: 30000

@@ -23,6 +23,27 @@ labels:
 {{- end }}
 {{- end }}
 
+{{/* The Secret that holds the tenants file. Empty without one. */}}
+{{- define "tokenway.tenantsSecret" -}}
+{{- with .Values.tenants }}
+{{- /* An empty list counts, or removing the last tenant would open the router to all. */}}
+{{- $isListed := kindIs "slice" .list }}
+{{- if and $isListed .secretName }}{{ fail "give tenants.list or tenants.secretName, not both" }}{{ end }}
+{{- if $isListed }}{{ include "tokenway.name" $ }}-tenant-list{{ else }}{{ .secretName }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* The claim that holds the store. Empty without one. */}}
+{{- define "tokenway.stateClaim" -}}
+{{- with .Values.stateDir }}
+{{- if and .existingClaim (or .size .storageClass) }}
+{{- fail "stateDir.existingClaim does not go with stateDir.size or stateDir.storageClass" }}
+{{- end }}
+{{- if and .storageClass (not .size) }}{{ fail "stateDir.storageClass needs stateDir.size" }}{{ end }}
+{{- if .size }}{{ include "tokenway.name" $ }}{{ else }}{{ .existingClaim }}{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* The router's --config file. */}}
 {{- define "tokenway.config" -}}
 {{- $v := .Values }}
@@ -34,6 +55,16 @@ labels:
 {{- $_ = set $own "prometheus_port" $v.metrics.port }}
 {{- with $v.grpcPort }}{{ $_ = set $own "grpc_port" . }}{{ end }}
 {{- with $v.stateUrl }}{{ $_ = set $own "state_url" . }}{{ end }}
+{{- if include "tokenway.tenantsSecret" . }}
+{{- $_ = set $own "tenants_file" (print "/etc/tokenway-tenants/" $v.tenants.key) }}
+{{- end }}
+{{- if include "tokenway.stateClaim" . }}
+{{- if or $v.stateUrl (gt (int $v.replicas) 1) }}
+{{- fail "stateDir is for one replica without a stateUrl: replicas share their store through stateUrl alone" }}
+{{- end }}
+{{- /* A folder within the volume, so that the router makes it and only its user can read it. */}}
+{{- $_ = set $own "state_dir" "/var/lib/tokenway/store" }}
+{{- end }}
 {{- with include "tokenway.watched" . }}
 {{- $_ = set $own "service_discovery" true }}
 {{- $_ = set $own "service_discovery_port" $v.discovery.port }}
@@ -48,7 +79,7 @@ labels:
 {{- end }}
 {{- range $key, $value := $v.config }}
 {{- $name := $key | lower | replace "-" "_" }}
-{{- if or (hasSuffix "api_key" $name) (eq $name "state_url") }}
+{{- if or (regexMatch "api_keys?$" $name) (eq $name "state_url") }}
 {{- fail (printf "config.%s would be stored in a ConfigMap: put it in the Secret, as TOKENWAY_%s" $key (upper $name)) }}
 {{- end }}
 {{- if or (hasKey $own $name) (has $name (list "grpc_port" "service_discovery")) }}

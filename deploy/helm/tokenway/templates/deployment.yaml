@@ -1,6 +1,8 @@
 {{- $v := .Values }}
 {{- $config := include "tokenway.config" . }}
 {{- $settings := fromYaml $config }}
+{{- $tenants := include "tokenway.tenantsSecret" . }}
+{{- $claim := include "tokenway.stateClaim" . }}
 {{- $scheme := empty (or $settings.tls_cert_path $settings.server_cert_path) | ternary "HTTP" "HTTPS" }}
 apiVersion: apps/v1
 kind: Deployment
@@ -9,7 +11,13 @@ metadata:
 spec:
   replicas: {{ $v.replicas }}
   strategy:
+    {{- if $claim }}
+    # A new pod on another node would wait for the old one's volume, and the old one for it.
+    type: Recreate
+    {{- else }}
+    type: RollingUpdate
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "tokenway.selector" . | nindent 6 }}
@@ -18,7 +26,7 @@ spec:
       labels:
         {{- include "tokenway.selector" . | nindent 8 }}
       annotations:
-        # The file is read once, so a change must replace the pods.
+        # Most settings need a restart. The tenants do not, so they are no part of this.
         checksum/config: {{ sha256sum $config | quote }}
         {{- if $v.metrics.enabled }}
         prometheus.io/scrape: "true"
@@ -36,6 +44,10 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
+        {{- if and $claim $v.stateDir.fsGroup }}
+        fsGroup: {{ int64 $v.stateDir.fsGroup }}
+        fsGroupChangePolicy: OnRootMismatch
+        {{- end }}
       containers:
         - name: router
           image: {{ printf "%s:%v" $v.image.repository ($v.image.tag | default .Chart.AppVersion) | quote }}
@@ -81,12 +93,25 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/tokenway, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if $tenants }}
+            # The whole Secret, since the kubelet never updates a subPath.
+            - {name: tokenway-tenants, mountPath: /etc/tokenway-tenants, readOnly: true}
+            {{- end }}
+            {{- if $claim }}
+            - {name: tokenway-state, mountPath: /var/lib/tokenway}
+            {{- end }}
             {{- with $v.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ include "tokenway.name" . }}}}
         - {name: tmp, emptyDir: {}}
+        {{- with $tenants }}
+        - {name: tokenway-tenants, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with $claim }}
+        - {name: tokenway-state, persistentVolumeClaim: {claimName: {{ quote . }}}}
+        {{- end }}
         {{- with $v.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import json
 import os
 import re
@@ -17,10 +18,12 @@ from tests.support.tools import program
 from tokenway.cli import router_parser
 from tokenway.config import RouterConfig
 from tokenway.config.options import read_flags
+from tokenway.config.tenants import _FIELDS, key_digest
 
 ROOT = Path(__file__).parents[4]
 CHART = ROOT / "deploy/helm/tokenway"
 DOCUMENTED_VALUES = yaml.safe_load(example("deployment.md", "prefillSelector"))
+WITH_TENANTS = yaml.safe_load(example("deployment.md", "stateDir"))
 DOCUMENTED_INSTALL = shlex.split(example("deployment.md", "helm install"))[1:]
 
 
@@ -151,6 +154,68 @@ def test_only_discovery_brings_a_token_and_only_a_star_reaches_every_namespace(i
     assert pod["automountServiceAccountToken"] and may(plane, home, "watch", "pods", "")
 
 
+def mounted_settings(plane, home, pod, root):
+    """The router's settings, once its files lie under `root` as a kubelet would mount them."""
+    [container], volumes = pod["containers"], {each["name"]: each for each in pod["volumes"]}
+    for mount in container["volumeMounts"]:
+        assert "subPath" not in mount
+        folder, volume = root / mount["mountPath"].lstrip("/"), volumes[mount["name"]]
+        folder.mkdir(parents=True, exist_ok=True)
+        if secret := volume.get("secret"):
+            files = plane.call("GET", f"{home.path}/secrets/{secret['secretName']}")["data"]
+            for name, data in files.items():
+                (folder / name).write_bytes(base64.b64decode(data))
+    config_map = plane.call("GET", f"{home.path}/configmaps/tokenway")
+    text = config_map["data"]["tokenway.yaml"].replace(": /", f": {root}/")
+    return settings_in({"data": {"tokenway.yaml": text}}, root)
+
+
+def test_tenants_change_in_place_and_the_store_gets_a_volume(install, helm, plane, tmp_path):
+    def upgrade(values):
+        result = helm(values, "upgrade", *DOCUMENTED_INSTALL[1:], "--namespace", home.name)
+        assert result.returncode == 0, result.stderr
+        path = f"/apis/apps/v1/namespaces/{home.name}/deployments/tokenway"
+        return plane.call("GET", path)["spec"]
+
+    home, _ = install({})
+    deployment = upgrade(WITH_TENANTS)
+    assert deployment["strategy"] == {"type": "Recreate"}
+    body = {"metadata": {"name": "upgraded"}, "spec": deployment["template"]["spec"]}
+    pod = home.create("pods", body)["spec"]
+    config = mounted_settings(plane, home, pod, tmp_path)
+    chat = config.read_tenants().by_digest[key_digest("k-chat")]
+    assert (chat.name, chat.priority, chat.tokens_per_minute) == ("chat", "high", 5_000_000)
+
+    [volume] = [each for each in pod["volumes"] if "persistentVolumeClaim" in each]
+    [mount] = [m for m in pod["containers"][0]["volumeMounts"] if m["name"] == volume["name"]]
+    assert config.state_dir.startswith(f"{tmp_path}{mount['mountPath']}/")
+    assert "readOnly" not in mount and pod["securityContext"]["fsGroup"]
+    claim = f"{home.path}/persistentvolumeclaims/{volume['persistentVolumeClaim']['claimName']}"
+    assert plane.call("GET", claim)["spec"]["resources"]["requests"] == {"storage": "2Gi"}
+
+    assert upgrade(WITH_TENANTS | {"tenants": {"list": []}}) == deployment
+    assert mounted_settings(plane, home, pod, tmp_path).read_tenants().by_digest == {}
+    assert upgrade({"replicas": 2})["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    assert "deletionTimestamp" not in plane.call("GET", claim)["metadata"]
+
+
+def test_a_secret_and_a_claim_that_exist_are_used(install, plane, tmp_path):
+    tenants, state = {"secretName": "teams", "key": "t.yml"}, {"existingClaim": "old", "fsGroup": 0}
+    home, pod = install({"tenants": tenants, "stateDir": state})
+    file = {"t.yml": "- {name: batch, keys: [k]}"}
+    home.create("secrets", {"metadata": {"name": "teams"}, "stringData": file})
+    assert "batch" in mounted_settings(plane, home, pod, tmp_path).read_tenants().by_name
+    assert {"claimName": "old"} in [each.get("persistentVolumeClaim") for each in pod["volumes"]]
+    assert plane.call("GET", f"{home.path}/persistentvolumeclaims")["items"] == []
+    assert "fsGroup" not in pod["securityContext"]
+
+
+def test_the_schema_knows_each_field_of_a_tenant():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    tenant = schema["properties"]["tenants"]["properties"]["list"]["items"]
+    assert tenant["properties"].keys() == set(_FIELDS)
+
+
 def test_the_probes_follow_tls(render):
     rendered = render({"config": {"tls-cert-path": "/tls/tls.crt"}}).stdout
     assert re.findall(r"scheme: (\w+)", rendered) == ["HTTPS"] * 3
@@ -163,6 +228,12 @@ def test_the_probes_follow_tls(render):
         ({"stateUrl": "redis://:hush@valkey"}, "put it in the Secret, as TOKENWAY_STATE_URL"),
         ({"config": {"port": 1}}, "config.port has a value of its own"),
         ({"replicaCount": 2}, "replicaCount"),
+        ({"config": {"tenant_api_keys": ["a:hush"]}}, "put it in the Secret"),
+        ({"tenants": {"list": [{"name": "a", "keys": ["hush"], "wieght": 2}]}}, "wieght"),
+        ({"tenants": {"list": [], "secretName": "a"}}, "not both"),
+        ({"stateDir": {"size": "1Gi"}, "replicas": 2}, "stateDir is for one replica"),
+        ({"stateDir": {"existingClaim": "a"}, "stateUrl": "redis://v"}, "without a stateUrl"),
+        ({"stateDir": {"existingClaim": "a", "size": "1Gi"}}, "does not go with"),
     ],
 )
 def test_a_wrong_value_is_named(render, values, named):
