@@ -90,9 +90,9 @@ async def test_a_browser_chats_from_a_listed_origin_and_from_no_other(start, pag
 
 async def test_every_kind_of_reply_names_a_listed_origin_and_no_other(start):
     flags = {"max_concurrent_requests": 1, "queue_size": 0}
-    cluster = await start(cors_allowed_origins=[APP], **flags)
+    cluster = await start(sim={"num_layers": 48}, cors_allowed_origins=[APP], **flags)
     session = (await Agent.open(cluster)).path
-    large = {"input_ids": [5] * 7000, "return_routed_experts": True}
+    large = {"input_ids": [5] * 7000, "return_routed_experts": True}  # its reply is sent in pieces
     calls = [
         (200, "POST", path, BODY | {"stream": stream}, {})
         for path in (CHAT, CHAT + "/", session + CHAT)
