@@ -24,6 +24,8 @@ class RequestSettings:
     stops_skip_reasoning: bool = False
     images: ImageSettings = ImageSettings()
     tokenize_in_router: bool = False  # for HTTP workers too, where they take samples
+    has_tenants: bool = False
+    isolates_caches: bool = False  # whether each tenant has its own cache salt
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,17 +16,20 @@ from tokenway_pipeline.fleet.features import RELAY_FEATURES, Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.ports.observer import Stopwatch
+from tokenway_pipeline.preparation.allowed_models import AllowedModels
 from tokenway_pipeline.preparation.audit import Audit, refuse_unmet_needs
 from tokenway_pipeline.preparation.bodies import Payload, validate
 from tokenway_pipeline.preparation.generation import Task
 from tokenway_pipeline.preparation.pools import (
     Target,
+    UnknownLoraError,
     find_pool,
     read_loras,
     resolve_alias,
     warn_of_stand_in,
 )
 from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
+from tokenway_pipeline.preparation.salting import SALT_FLAG, salted
 from tokenway_pipeline.preparation.samples import make_samples
 from tokenway_pipeline.traffic import Ticket
 
@@ -42,7 +45,7 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
     if request.needs_tokens:
         name = request.dialect.decode(request.body).get("model")
         name = resolve_alias(fleet.catalog, name) or name
-        await fleet.load_model(find_pool(fleet.catalog, name))
+        await fleet.load_model(AllowedModels(request.tenant, fleet.catalog).find_pool(name))
     catalog = fleet.catalog
     tokenizes = any(pool.model for pool in catalog.pools.values())
     quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
@@ -101,16 +104,22 @@ def _prepare(request: Request, catalog: Catalog, payload: Payload | None) -> Pre
     name = payload.get("model")
     if catalog.model_aliases and (meant := resolve_alias(catalog, name)):
         name, payload = meant, payload.with_field("model", meant)
-    pool = find_pool(catalog, name)
+    allowed = None if request.tenant.models is None else AllowedModels(request.tenant, catalog)
+    pool = allowed.find_pool(name) if allowed else find_pool(catalog, name)
     tokenizes = request.samples_over_http or pool.token_only_workers
-    if pool.model is None or task is Task.RELAY_ONLY or not tokenizes:
-        prepared = _as_relay(request, payload, pool)
-    elif task is Task.ANSWER:
-        prepared = _answered(request, payload, pool, pool.model)
-    elif pool.relay_workers and not request.needs_tokens:
-        prepared = _either_way(request, payload, pool, pool.model)
-    else:
-        prepared = _as_samples(request, payload, pool, pool.model)
+    try:
+        if pool.model is None or task is Task.RELAY_ONLY or not tokenizes:
+            prepared = _as_relay(request, payload, pool)
+        elif task is Task.ANSWER:
+            prepared = _answered(request, payload, pool, pool.model)
+        elif pool.relay_workers and not request.needs_tokens:
+            prepared = _either_way(request, payload, pool, pool.model)
+        else:
+            prepared = _as_samples(request, payload, pool, pool.model)
+    except UnknownLoraError as error:  # It lists every tenant's adapters.
+        raise allowed.refusal(error.name) if allowed else error from None
+    if allowed and task is not Task.ANSWER:
+        allowed.check(prepared.jobs, payload)
     if not name or name == pool.name:
         return prepared
     lora = next((lora for job in prepared.jobs[:1] for lora in job.loras), None)
@@ -129,6 +138,11 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
     dialect.refuse_wrong_task(pool, workers)
     body = validate(dialect.schemas[0], payload.parsed())
     audit.review_extras(body)
+    if isolates := request.settings.isolates_caches:
+        # Only vLLM's own server takes a salt with an embedding.
+        audit.need(
+            SALT_FLAG, Feature.VLLM_HTTP if dialect.task is Task.EMBED else Feature.CACHE_KEYS
+        )
     # Before the prompt is read, since one of these fields may stand in for it.
     _refuse_what_no_sample_gets(audit.needs, workers)
     loras = read_loras(payload.get("model"), payload.get("lora_path"), pool, workers)
@@ -142,6 +156,8 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
         if rename := generation.rename:
             error.message, error.param = rename(error.message), rename(error.param or "")
         raise
+    if isolates:
+        samples = [salted(sample, request.tenant) for sample in samples]
     warnings = audit.warning_texts()
     if generation.rename:
         warnings = list(map(generation.rename, warnings))

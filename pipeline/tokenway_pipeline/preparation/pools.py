@@ -141,6 +141,7 @@ class UnknownLoraError(FieldError):
         cause = f"no worker of {pool.name!r} that can take this request has a LoRA adapter named "
         cause += f"{name[:200]!r}; " + (f"these are loaded: {shown}" if known else "none is loaded")
         super().__init__(field, cause, code="model_not_found")
+        self.name = name
         if field == "model":
             self.status = 404
 

@@ -70,8 +70,10 @@ class Request(Record):
         """What names the episode or conversation that this is a turn of."""
         for name in self.settings.routing_key_headers:
             if key := self.headers.get(name):
-                return key
-        return self.dialect.routing_key(payload)
+                break
+        else:
+            key = self.dialect.routing_key(payload)
+        return f"{self.tenant.owner}/{key}" if key and self.settings.has_tenants else key
 
 
 class Stops(Record):

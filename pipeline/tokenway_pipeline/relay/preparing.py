@@ -21,6 +21,7 @@ from tokenway_pipeline.preparation.priority import may_pass_on, rank_of
 from tokenway_pipeline.preparation.prompts import check_sample_count
 from tokenway_pipeline.relay.job import RelayJob, prompt_bytes
 from tokenway_pipeline.relay.rules import LoraSpelling, RelayRules
+from tokenway_pipeline.relay.tenancy import tenant_fields
 
 _LONGEST_DEFAULT_BYTES = 256
 _LONG_BODY_BYTES = 2 << 20
@@ -40,6 +41,10 @@ def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
         if not may_pass_on(request.tenant, audit):
             fields = Fields({name: raw for name, raw in fields.raw.items() if name != "priority"})
             body = encode(fields.raw)
+    if request.settings.has_tenants and (changes := tenant_fields(request, fields, pool, audit)):
+        kept = {name: raw for name, raw in fields.raw.items() if name not in changes}
+        fields = Fields(kept | {name: Raw(encode(new)) for name, new in changes.items() if new})
+        body = encode(fields.raw)
     prompts, n = len(batch or [None]), rules.samples_per_prompt(fields)
     count = prompts * (n if isinstance(n, int) and n > 0 else 1)
     check_sample_count(count, "n")

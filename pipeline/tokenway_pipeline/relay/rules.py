@@ -10,6 +10,7 @@ from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.preparation.bodies import Fields
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.relay.tensors import TENSOR_KEYS
+from tokenway_pipeline.traffic.tenants import Tenant
 
 if TYPE_CHECKING:
     from tokenway_pipeline.relay.job import RelayJob
@@ -46,6 +47,8 @@ class RelayRules:
     has_output = True  # whether the model makes tokens for it
     needs: Feature | None = None  # of a worker that has this route, where not every server does
     lora_spelling = LoraSpelling.NOWHERE
+    # Who reads `cache_salt`, unless it `generates`. SGLang 0.5 drops it even on /v1/messages.
+    reads_salt = Feature.VLLM_HTTP
     schema: type[Body] = Body  # whose tables say which engine reads which field
     options: Mapping[str, type[Body]] = MappingProxyType({})  # the same, for nested objects
     prompt_fields: tuple[str, ...] = ()  # that can hold a batch
@@ -64,6 +67,10 @@ class RelayRules:
 
     def has_media(self, fields: Fields) -> bool:
         return any(map(fields.is_set, MEDIA_FIELDS))
+
+    def id_to_store_under(self, tenant: Tenant) -> str | None:
+        """Where the worker keeps its reply, and a later request can name it."""
+        return None
 
     def lasting_text(self, prompt: bytes) -> bytes:
         """The prompt's JSON, less what a client changes in each request, for routing."""

@@ -49,8 +49,9 @@ class _Loaded:
     def add(self, record: bytes) -> None:
         turn = unpack(record, Header | Turn)
         self.length, self.last = self.length + 1, record
-        # Anything else was meant for another session with this id.
-        if isinstance(turn, Turn) and turn.nonce == self.session.header.nonce:
+        if not isinstance(turn, Turn) or turn.nonce != self.session.header.nonce:
+            return  # It was meant for another session with this id.
+        if self.session.is_open_to(turn.tenant):
             self.session.add(turn)
             self.memory += len(record) + _TURN_OVERHEAD
             self.stored += len(record) + turn.rows_bytes
@@ -80,6 +81,7 @@ class Sessions:
             tensors=options.tensors,
             keep_reasoning=options.keep_reasoning,
             max_seq_len=options.max_seq_len,
+            tenant=options.tenant or None,
         )
         self._check_size(len(pack(header)))
         # Shielded, or a client that hangs up could leave a session that is counted and not there.
@@ -126,6 +128,13 @@ class Sessions:
         unread = records[1 + known.length - length :] if known else records[1:]
         return self._keep(known or _Loaded(records[0]), unread)
 
+    async def load_for(self, tenant: str, session_id: str) -> Session:
+        """Another tenant's session is an unknown one."""
+        session = await self.load(session_id)
+        if not session.is_open_to(tenant):
+            raise _unknown(session_id)
+        return session
+
     async def snapshot(self, session_id: str) -> Session:
         """A copy to which no later turn is added, for work on a thread."""
         session = await self.load(session_id)
@@ -149,11 +158,16 @@ class Sessions:
             await self.load(header.id)
         loaded = self._cache[header.id]
         self._check_size(loaded.stored + len(record) + len(rows))
-        if loaded.session.header.nonce != header.nonce:
+        if loaded.session.header.nonce != header.nonce or not loaded.session.is_open_to(
+            turn.tenant
+        ):
             raise _unknown(header.id)
+        is_unclaimed = loaded.session.tenant is None
         if rows:
             await self._extend(header, rows_key(header.nonce), rows)
-        await self._extend(header, session_key(header.id), record)
+        length = await self._extend(header, session_key(header.id), record)
+        if is_unclaimed and length > 2:  # Another turn got there sooner, perhaps another tenant's.
+            await self.load_for(turn.tenant, header.id)
         if turn.root:
             self._roots[turn.root.reason.value] += 1
 
@@ -174,10 +188,12 @@ class Sessions:
         await self._store.delete(rows_key(listing.nonce))
         await self._index.note(replace(listing, is_open=False))
 
-    async def _extend(self, header: Header, key: str, record: bytes) -> None:
+    async def _extend(self, header: Header, key: str, record: bytes) -> int:
         # As a fork of itself, a log that has ended is not begun again.
-        if not await self._store.append(key, [record], _left(header), Fork(key, 1), pinned=True):
+        length = await self._store.append(key, [record], _left(header), Fork(key, 1), pinned=True)
+        if not length:
             raise _unknown(header.id)
+        return length
 
     async def _check_count(self, more: int) -> None:
         if len(await self._index.open_sessions()) + more > (most := self._limits.max_count):

@@ -56,6 +56,7 @@ class SessionOptions(Body):
     # It stands in a URL's path, where a dot at its start could make it a step upwards.
     session_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}$")] | None = None
     model: str | None = None
+    tenant: str | None = None
     sampling_params: SessionSampling = Field(default_factory=SessionSampling)
     return_routed_experts: bool = False
     return_indexer_topk: bool = False

@@ -15,6 +15,7 @@ import msgspec
 
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.ports.store import StoreError
+from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 ID_BYTES = 4
 DAY_SECONDS = 86_400
@@ -59,6 +60,7 @@ class Header(Record, tag="header"):
     tensors: Sequence[str]  # the names of those that each turn asks for
     keep_reasoning: bool
     max_seq_len: int | None
+    tenant: str | None = None  # Without one, the first turn decides whose it is.
 
 
 class Setup(Record):
@@ -115,6 +117,7 @@ class Turn(Record, tag="turn"):
     finish_reason: str
     cached_tokens: int
     rows_bytes: int  # what its tensors take in the store
+    tenant: str = DEFAULT_TENANT.name
 
     @property
     def start(self) -> int:

@@ -138,6 +138,7 @@ def summarize(session: Session) -> Json:
         "return_indexer_topk": "indexer_topk" in header.tensors,
         "keep_reasoning": header.keep_reasoning,
         "max_seq_len": header.max_seq_len,
+        "tenant": session.tenant,
         "metadata": msgspec.Raw(header.metadata),
         "trajectories": len(session.leaves()),
         "turns": [

@@ -17,6 +17,13 @@ class Session:
         self.by_reply: dict[bytes, list[Turn]] = {}  # by `Said.digest`
         self.by_request: dict[bytes, list[Turn]] = {}  # by `Turn.asked`
 
+    @property
+    def tenant(self) -> str | None:
+        return self.turns[0].tenant if self.turns else self.header.tenant
+
+    def is_open_to(self, tenant: str) -> bool:
+        return self.tenant in (None, tenant)
+
     def add(self, turn: Turn) -> None:
         self.by_id[turn.id] = turn
         self.by_reply.setdefault(turn.said.digest, []).append(turn)

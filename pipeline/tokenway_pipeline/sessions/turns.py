@@ -64,7 +64,8 @@ class SessionDialect(Dialect[Any]):
         self._id = session_id
 
     async def recall(self, request: Request) -> Request:
-        self._turn = _OpenTurn(await self._sessions.load(self._id))
+        tenant = request.tenant.owner
+        self._turn = _OpenTurn(await self._sessions.load_for(tenant, self._id), tenant)
         if self._api.recalls:
             request = await self._api.recall(replace(request, dialect=self._api))
             self._api = request.dialect
@@ -113,8 +114,9 @@ class _OpenTurn:
     place: Place
     asked: Sample  # without what only the session wants of the worker
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, tenant: str) -> None:
         self.session = session
+        self.tenant = tenant
 
     def settle(self, generation: Generation, audit: Audit) -> Generation:
         header, [chat], [options] = self.session.header, generation.prompts, generation.options
@@ -271,6 +273,7 @@ class _TurnWriter(ReplyWriter[Any]):
             finish_reason="tool_calls" if writer.ends_with_calls else writer.finish.reason,
             cached_tokens=writer.cached_tokens,
             rows_bytes=rows_bytes,
+            tenant=self._turn.tenant,
         )
 
     def _pack_rows(self, turn_id: str) -> bytes:

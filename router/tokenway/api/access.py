@@ -49,12 +49,18 @@ class Tenants:
             if tenant := self.current.by_digest.get(key_digest(key)):
                 return tenant
             raise _wrong_key(key)
-        default = self.known[DEFAULT_TENANT.name]
-        if not self._header or not (name := headers.get(self._header, "").strip()):
-            return default
-        if not NAME.fullmatch(name):
-            raise TokenwayError(400, f"{self._header}: {NAME_RULE}", code="invalid_tenant")
-        return self.known.get(name) or replace(default, unlisted_name=name)
+        name = headers.get(self._header, "").strip() if self._header else ""
+        if tenant := self.named(name or DEFAULT_TENANT.name):
+            return tenant
+        raise TokenwayError(400, f"{self._header}: {NAME_RULE}", code="invalid_tenant")
+
+    def named(self, name: str) -> Tenant | None:
+        """None if no request can be its."""
+        if tenant := self.known.get(name):
+            return tenant
+        if self._header and not self.need_keys and NAME.fullmatch(name):
+            return replace(self.known[DEFAULT_TENANT.name], unlisted_name=name)
+        return None
 
     def check_admin(self, headers: Mapping[str, str]) -> None:
         if self._admin_key:
@@ -121,6 +127,3 @@ def warn_of_access(config: RouterConfig, tenants: Tenants) -> None:
         logger.warning(_ADMIN_CLOSED)
     if config.trust_tenant_header:
         logger.warning("--trust-tenant-header has no effect: clients have keys, which name them")
-    keyed = {tenant.name for tenant in tenants.current.by_digest.values()}
-    if keyless := tenants.known.keys() - keyed - {DEFAULT_TENANT.name}:
-        logger.warning("these tenants have no keys: %s", ", ".join(sorted(keyless)))

@@ -51,7 +51,7 @@ class Handlers:
         self.controls = ControlRoutes(registry, pipeline, sync.peers)
         sessions = Sessions(store, config.session_limits(), metrics.session_roots.counts)
         defaults = config.default_session_fields()
-        self.sessions = SessionRoutes(sessions, registry, self.controls, defaults)
+        self.sessions = SessionRoutes(sessions, registry, self.controls, tenants, defaults)
         self.status = StatusRoutes(registry, exchanges, sync.peers)
         self.workers = WorkerRoutes(
             registry, sync, pipeline.traffic, config.worker_startup_timeout_secs

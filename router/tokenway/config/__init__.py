@@ -41,7 +41,12 @@ class RouterConfig(
         given = [name.strip() for names in self.routing_key_headers for name in names.split(",")]
         headers = (*given, *ROUTING_KEY_HEADERS)
         return RequestSettings(
-            headers, self.stops_skip_reasoning, self.image_settings(), self.tokenize_in_router
+            headers,
+            self.stops_skip_reasoning,
+            self.image_settings(),
+            self.tokenize_in_router,
+            self.has_tenants,
+            self.isolate_tenant_caches,
         )
 
     def check(self) -> None:

@@ -26,6 +26,7 @@ class AccessFlags:
         False, ACCESS, "where clients have no keys, let a gateway's header name the tenant"
     )
     tenant_header_name: str = option("x-smg-tenant-id", ACCESS, "that header", metavar="NAME")
+    isolate_tenant_caches: bool = option(False, ACCESS, "give each tenant its own cache salt")
     worker_api_key: str | None = option(None, ACCESS, "key to send to workers", secret=True)
     worker_admin_api_key: str | None = option(
         None, ACCESS, "key for the HTTP workers' aborts, flushes and weight updates", secret=True
@@ -44,6 +45,10 @@ class AccessFlags:
     )
     client_key_path: str | None = option(None, ACCESS, "its key", metavar="FILE")
 
+    @property
+    def has_tenants(self) -> bool:
+        return bool(self.tenants_file or self.tenant_api_keys or self.trust_tenant_header)
+
     def check(self) -> None:
         for name in ("api_key", "admin_api_key", "worker_api_key", "worker_admin_api_key"):
             key = getattr(self, name)
@@ -56,13 +61,22 @@ class AccessFlags:
                 )
         if not re.fullmatch(r"[A-Za-z0-9_.-]+", self.tenant_header_name):
             raise ConfigError("--tenant-header-name must be the name of a header")
+        if self.isolate_tenant_caches and not self.has_tenants:
+            raise ConfigError(
+                "--isolate-tenant-caches needs --tenants-file, --tenant-api-key or "
+                "--trust-tenant-header"
+            )
         self.read_tenants()
         self.read_worker_tls()
 
     def read_tenants(self) -> TenantList:
         """Reads the file anew at each call."""
         return read_tenants(
-            self.tenants_file, self.tenant_api_keys, self.api_key, self.admin_api_key
+            self.tenants_file,
+            self.tenant_api_keys,
+            self.api_key,
+            self.admin_api_key,
+            needs_keys=not self.trust_tenant_header,
         )
 
     def read_server_tls(self) -> KeyPair | None:

@@ -33,7 +33,12 @@ def key_digest(key: str) -> bytes:
 
 
 def read_tenants(
-    path: str | None, named_keys: Sequence[str], api_key: str | None, admin_key: str | None
+    path: str | None,
+    named_keys: Sequence[str],
+    api_key: str | None,
+    admin_key: str | None,
+    *,
+    needs_keys: bool = False,
 ) -> TenantList:
     """`named_keys` are NAME:KEY. The file may describe a tenant whose key a flag gives."""
     keys: list[_Key] = []
@@ -46,9 +51,11 @@ def read_tenants(
                 raise ValueError("write it as NAME:KEY")
             keys.append(_Key(_name(name.strip()), _digest(key.strip()), place))
     by_name = {name: Tenant(name) for name in (DEFAULT_TENANT.name, *(key.name for key in keys))}
-    for tenant, its_keys in _read_file(path) if path else ():
+    for tenant, its_keys, place in _read_file(path) if path else ():
+        if needs_keys and its_keys is None and tenant.name not in by_name:
+            raise ConfigError(f"{place}: this tenant needs keys; `keys: []` shuts it out")
         by_name[tenant.name] = tenant
-        keys += its_keys
+        keys += its_keys or ()
 
     first: dict[bytes, _Key] = {}
     for each in keys:
@@ -67,7 +74,7 @@ class _Key:
     place: str
 
 
-def _read_file(path: str) -> Iterator[tuple[Tenant, list[_Key]]]:
+def _read_file(path: str) -> Iterator[tuple[Tenant, list[_Key] | None, str]]:
     import yaml
 
     from tokenway.config.sources.file import place_of, read_documents
@@ -90,10 +97,10 @@ def _read_file(path: str) -> Iterator[tuple[Tenant, list[_Key]]]:
                 cause = f"the tenant {tenant.name} is listed already ({places[tenant.name]})"
                 raise ConfigError(f"{place}: {cause}")
             places[tenant.name] = place
-            yield tenant, keys
+            yield tenant, keys, place
 
 
-def _read_entry(path: str, entry: "yaml.Node") -> tuple[Tenant, list[_Key]]:
+def _read_entry(path: str, entry: "yaml.Node") -> tuple[Tenant, list[_Key] | None]:
     import yaml
 
     from tokenway.config.sources.file import place_of, value_of
@@ -101,7 +108,7 @@ def _read_entry(path: str, entry: "yaml.Node") -> tuple[Tenant, list[_Key]]:
     if not isinstance(entry, yaml.MappingNode):
         raise ConfigError(f"{place_of(path, entry)}: begin a tenant with `- name: NAME`")
     fields: dict[str, Any] = {}
-    digests: list[tuple[bytes, str]] = []
+    digests: list[tuple[bytes, str]] | None = None
     seen = set()
     for label, node in entry.value:
         field, place = str(label.value).replace("-", "_").lower(), place_of(path, label)
@@ -111,17 +118,21 @@ def _read_entry(path: str, entry: "yaml.Node") -> tuple[Tenant, list[_Key]]:
         if field in seen:
             raise ConfigError(f"{place}: {field} is given twice; each tenant begins with `-`")
         seen.add(field)
+        if (value := value_of(node, path)) in (None, ""):
+            continue
         if field == "keys":
+            digests = []
             for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-                if (key := value_of(item, path)) is not None and (key or item is not node):
-                    with _at(f"{place_of(path, item)}: keys"):
-                        digests.append((_digest(key), place_of(path, item)))
-        elif (value := value_of(node, path)) not in (None, ""):
+                with _at(f"{place_of(path, item)}: keys"):
+                    digests.append((_digest(value_of(item, path)), place_of(path, item)))
+        else:
             with _at(f"{place}: {field}"):
                 fields[field] = _READERS[field](value)
     if "name" not in fields:
         raise ConfigError(f"{place_of(path, entry)}: this tenant needs a name")
     tenant = Tenant(**fields)
+    if digests is None:
+        return tenant, None
     return tenant, [_Key(tenant.name, digest, place) for digest, place in digests]
 
 
@@ -139,7 +150,7 @@ def _name(value: Value) -> str:
     return value
 
 
-def _digest(key: Value) -> bytes:
+def _digest(key: Value | None) -> bytes:
     if not isinstance(key, str) or not re.fullmatch("[!-~]+", key):
         raise ValueError("a key is printable ASCII with no space, and is not empty")
     if not key.lower().startswith(_HASHED):

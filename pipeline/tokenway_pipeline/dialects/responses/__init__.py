@@ -20,11 +20,14 @@ from tokenway_pipeline.dialects.responses.storing import (
     ID_MARK,
     Recalled,
     ResponseStore,
+    is_another_tenants,
     new_response_id,
+    new_worker_response_id,
 )
 from tokenway_pipeline.dialects.responses.tools import Toolbox
 from tokenway_pipeline.dialects.responses.writing import ResponseWriter
 from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.ports.engine import Constraint, LogprobOptions, RequestKind
 from tokenway_pipeline.preparation.audit import Audit
@@ -41,6 +44,7 @@ from tokenway_pipeline.preparation.prepared import Prepared, Request
 from tokenway_pipeline.preparation.sampling import read_constraints
 from tokenway_pipeline.processing.writers import ReplyWriter
 from tokenway_pipeline.relay.rules import COMPLETION, PROMPT, RelayRules
+from tokenway_pipeline.traffic.tenants import Tenant
 
 _OWN_NAMES = {
     "messages[].reasoning_content": "input[].reasoning",
@@ -81,6 +85,10 @@ class ResponsesRelay(RelayRules):
         (b'"input_tokens"', (PROMPT,)),
         (b'"output_tokens"', (COMPLETION,)),
     )
+    reads_salt = Feature.SGLANG_OR_VLLM_HTTP
+
+    def id_to_store_under(self, tenant: Tenant) -> str:
+        return new_worker_response_id(tenant)
 
 
 class ResponsesDialect(Dialect[ResponsesRequest]):
@@ -106,7 +114,7 @@ class ResponsesDialect(Dialect[ResponsesRequest]):
         except (ValueError, RecursionError):  # Preparation names the fault.
             return request
         heads = map(msgspec.structs.asdict, named.input if isinstance(named.input, list) else ())
-        recalled = await self._store.recall(named.previous_response_id, heads)
+        recalled = await self._store.recall(request.tenant, named.previous_response_id, heads)
         dialect = ResponsesDialect(self._store, recalled)
         return replace(request, dialect=dialect, recalled_bytes=recalled.size)
 
@@ -115,6 +123,10 @@ class ResponsesDialect(Dialect[ResponsesRequest]):
             field = "previous_response_id" if self._recalled.turns else "input"
             cause = "names what the router stored, but the rest of the request needs an HTTP worker"
             raise FieldError(field, cause, code="unsupported_parameter")
+        if request.settings.has_tenants:
+            previous = payload.get(field := "previous_response_id")
+            if isinstance(previous, str) and is_another_tenants(previous, request.tenant):
+                raise self._store.unknown(field, previous, "previous_response_not_found")
         return super().as_relay(request, payload, pool)
 
     def read(self, body: ResponsesRequest, audit: Audit) -> Generation:
@@ -157,7 +169,12 @@ class ResponsesDialect(Dialect[ResponsesRequest]):
         assert isinstance(generation, _Reading)
         save = None
         if self._store.is_on and body.store is not False:
-            save = partial(self._store.save, items=generation.items, earlier=self._recalled.turns)
+            save = partial(
+                self._store.save,
+                tenant=request.tenant,
+                items=generation.items,
+                earlier=self._recalled.turns,
+            )
         return ResponseWriter(body, generation.id, model.name, generation.toolbox, save)
 
     def _review(self, body: ResponsesRequest, audit: Audit) -> None:

@@ -56,13 +56,13 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
             ("POST", path, _inference(dialect, handlers))
             for path, dialect in handlers.dialects.items()
         ),
-        ("GET", "/v1/responses/{id}", _alike(handlers.responses.get)),
-        ("DELETE", "/v1/responses/{id}", _alike(handlers.responses.delete)),
-        ("GET", "/v1/responses/{id}/input_items", _alike(handlers.responses.input_items)),
-        ("GET", "/v1/models", _alike(status.models)),
-        ("GET", "/v1/models/{name:.+}", _alike(status.model)),
-        ("GET", "/get_model_info", _alike(status.model_info)),
-        ("GET", "/model_info", _alike(status.model_info)),
+        ("GET", "/v1/responses/{id}", handlers.responses.get),
+        ("DELETE", "/v1/responses/{id}", handlers.responses.delete),
+        ("GET", "/v1/responses/{id}/input_items", handlers.responses.input_items),
+        ("GET", "/v1/models", status.models),
+        ("GET", "/v1/models/{name:.+}", status.model),
+        ("GET", "/get_model_info", status.model_info),
+        ("GET", "/model_info", status.model_info),
         ("GET", "/openapi.json", openapi),
     ]
     admin: Routes = [
@@ -116,13 +116,6 @@ def route_groups(config: RouterConfig, handlers: Handlers) -> list[Group]:
         Group("admin", admin, tenants.guard_admin),
     ]
     return groups
-
-
-def _alike(handler: Handler) -> TenantHandler:
-    async def handle(request: web.Request, tenant: Tenant) -> web.StreamResponse:
-        return await handler(request)
-
-    return handle
 
 
 def _inference(dialect: Dialect[Any], handlers: Handlers) -> TenantHandler:

@@ -1,23 +1,30 @@
 """The routes of RL sessions: a trainer's, and those under which an agent finds its APIs."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from aiohttp import web
 
-from tokenway.api.access import TenantHandler
+from tokenway.api.access import TenantHandler, Tenants
 from tokenway.api.exchanges import InferenceRoute
 from tokenway.api.http.bodies import json_response, read_body, read_bytes
 from tokenway.api.http.controls import AbortBody, ControlRoutes
 from tokenway.api.http.exchange import HttpExchange
 from tokenway.api.http.wire import WriteBatch
 from tokenway.api.warnings import warning_headers
-from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.errors import FieldError, TokenwayError
 from tokenway_pipeline.dialects.dialect import Dialect
-from tokenway_pipeline.fleet import LiveFleet
+from tokenway_pipeline.fleet import LiveFleet, Pool
+from tokenway_pipeline.preparation.allowed_models import AllowedModels
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.bodies import as_utf8, parse_object, validate
-from tokenway_pipeline.preparation.pools import find_pool, resolve_alias, warn_of_stand_in
+from tokenway_pipeline.preparation.pools import (
+    find_pool,
+    lora_in_model,
+    resolve_alias,
+    warn_of_stand_in,
+)
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.sessions import Sessions
 from tokenway_pipeline.sessions.miles import SamplesBody, as_samples
@@ -55,11 +62,13 @@ class SessionRoutes:
         sessions: Sessions,
         fleet: LiveFleet,
         controls: ControlRoutes,
+        tenants: Tenants,
         defaults: dict[str, Any],
     ) -> None:
         self.sessions = sessions
         self._fleet = fleet
         self._controls = controls
+        self._tenants = tenants
         self._defaults = defaults
 
     async def create(self, request: web.Request) -> web.Response:
@@ -72,6 +81,8 @@ class SessionRoutes:
         options = validate(SessionOptions, fields | unset)
         audit.review_extras(options)
         pools, failures = options.pools(catalog), []
+        if options.tenant:
+            pools = self._open_to(options.tenant, pools, options.model)
         for pool in pools:
             try:
                 await self._fleet.load_model(pool)
@@ -86,6 +97,17 @@ class SessionRoutes:
         base_url = f"{request.scheme}://{request.host}/sessions/{header.id}/v1"
         created = {"session_id": header.id, "base_url": base_url, "expires_at": header.expires}
         return json_response(created, headers=warning_headers(request.path, warnings))
+
+    def _open_to(self, name: str, pools: Sequence[Pool], model: str | None) -> Sequence[Pool]:
+        if (tenant := self._tenants.named(name)) is None:
+            raise FieldError("tenant", f"{name[:80]!r} is not one of this router's tenants")
+        allowed = AllowedModels(tenant, self._fleet.catalog)
+        pools = list(filter(allowed.reaches, pools))
+        if not pools or (
+            model and not allowed.allows(pools[0], lora_in_model(model, pools[0], guesses=True))
+        ):
+            raise allowed.refusal(model)
+        return pools
 
     async def list(self, _: web.Request) -> web.Response:
         listed = [
@@ -138,7 +160,7 @@ class SessionRoutes:
         """For a route that answers as it does outside a session."""
 
         async def handle(request: web.Request, tenant: Tenant) -> web.StreamResponse:
-            await self.sessions.load(_id_in(request))
+            await self.sessions.load_for(tenant.owner, _id_in(request))
             return await handler(request, tenant)
 
         return handle

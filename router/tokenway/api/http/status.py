@@ -10,13 +10,14 @@ from tokenway.api.http.bodies import json_response
 from tokenway.fleet.registry import Registry
 from tokenway.peers import Peers
 from tokenway_pipeline.fleet import Pool
+from tokenway_pipeline.preparation.allowed_models import AllowedModels
 from tokenway_pipeline.preparation.pools import (
     UnknownLoraError,
-    find_pool,
     lora_in_model,
     resolve_alias,
     served_names,
 )
+from tokenway_pipeline.traffic.tenants import Tenant
 
 
 class StatusRoutes:
@@ -42,30 +43,42 @@ class StatusRoutes:
         }
         return json_response(body, 200 if ready else 503)
 
-    async def models(self, _: web.Request) -> web.Response:
+    async def models(self, _: web.Request, tenant: Tenant) -> web.Response:
         catalog = self._registry.catalog
         pools, aliases = catalog.pools.values(), catalog.model_aliases
-        cards = [self._card(pool) for pool in pools]
-        cards += [self._card(pool, lora) for pool in pools for lora in pool.lora_names()]
+        allows = AllowedModels(tenant, catalog).allows
+        cards = [self._card(pool) for pool in pools if allows(pool)]
+        cards += [
+            self._card(pool, lora)
+            for pool in pools
+            for lora in pool.lora_names()
+            if allows(pool, lora)
+        ]
         cards = [card for card in cards if card["id"] not in aliases]
         served = served_names(catalog)
         for alias, name in aliases.items():
             if pool := served.get(name):
-                cards.append(self._card(pool, lora_in_model(name, pool, guesses=False), alias))
+                lora = lora_in_model(name, pool, guesses=False)
+                if allows(pool, lora, name):
+                    cards.append(self._card(pool, lora, alias))
         return json_response({"object": "list", "data": cards})
 
-    async def model(self, request: web.Request) -> web.Response:
+    async def model(self, request: web.Request, tenant: Tenant) -> web.Response:
         asked, catalog = request.match_info["name"].rstrip("/"), self._registry.catalog
         name = resolve_alias(catalog, asked) or asked
-        pool = find_pool(catalog, name)
+        allowed = AllowedModels(tenant, catalog)
+        pool = allowed.find_pool(name)
         lora = lora_in_model(name, pool, guesses=True)
-        if lora is not None and lora not in pool.lora_names():
+        is_unknown = lora is not None and lora not in pool.lora_names()
+        if not allowed.allows(pool, lora, name) or (is_unknown and tenant.models is not None):
+            raise allowed.refusal(asked)
+        if lora and is_unknown:
             raise UnknownLoraError("model", lora, pool)
         return json_response(self._card(pool, lora, None if name == asked else asked))
 
-    async def model_info(self, request: web.Request) -> web.Response:
+    async def model_info(self, request: web.Request, tenant: Tenant) -> web.Response:
         name, catalog = request.query.get("model"), self._registry.catalog
-        pool = find_pool(catalog, resolve_alias(catalog, name) or name)
+        pool = AllowedModels(tenant, catalog).find_pool(resolve_alias(catalog, name) or name)
         members = [member for member in self._registry.members if member.pool_name == pool.name]
         description = max(members, key=lambda member: member.worker.healthy).description
         assert description is not None

@@ -9,6 +9,7 @@ from tokenway.api.http.bodies import json_response, read_body
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.dialects.responses.storing import ResponseStore
 from tokenway_pipeline.preparation.schemas import Body
+from tokenway_pipeline.traffic.tenants import Tenant
 
 
 class _Query(Body):
@@ -32,20 +33,22 @@ class StoredResponseRoutes:
     def __init__(self, store: ResponseStore) -> None:
         self._store = store
 
-    async def get(self, request: web.Request) -> web.Response:
+    async def get(self, request: web.Request, tenant: Tenant) -> web.Response:
         query, warnings = await read_body(request, _ResponseQuery)
         if query.stream != "false":
             cause = "only a background response can be streamed again, and those are not supported"
             raise FieldError("stream", cause, code="unsupported_parameter")
-        return json_response(await self._store.response(request.match_info["id"]), headers=warnings)
+        return json_response(
+            await self._store.response(tenant, request.match_info["id"]), headers=warnings
+        )
 
-    async def delete(self, request: web.Request) -> web.Response:
-        await self._store.delete(response_id := request.match_info["id"])
+    async def delete(self, request: web.Request, tenant: Tenant) -> web.Response:
+        await self._store.delete(tenant, response_id := request.match_info["id"])
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
-    async def input_items(self, request: web.Request) -> web.Response:
+    async def input_items(self, request: web.Request, tenant: Tenant) -> web.Response:
         query, warnings = await read_body(request, _ItemsQuery)
-        items = await self._store.input_items(request.match_info["id"])
+        items = await self._store.input_items(tenant, request.match_info["id"])
         if query.order == "desc":
             items.reverse()
         if query.after is not None:
