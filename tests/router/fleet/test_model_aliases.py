@@ -85,6 +85,8 @@ async def test_it_outranks_a_served_name_with_a_warning(start, warnings):
     assert warnings == ["--model-alias: workers serve 'old', but its requests go to 'new'"]
     assert await listed(cluster) == [("new", None), ("old", "new")]
     assert (await ask(cluster, "old")).json["model"] == "new"
+    resumed = await cluster.whole("/continue_generation", {"model": "old", "weight_version": 9})
+    assert resumed["behind"] == [cluster.workers[0].url]
     await remove(cluster, cluster.workers[0])
     assert (await ask(cluster, "old")).json["model"] == "new"
     assert cluster.worker.tokens_generated == 2
