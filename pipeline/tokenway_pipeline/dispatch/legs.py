@@ -17,6 +17,7 @@ from tokenway_pipeline.ports.engine import (
     Finish,
     Logprobs,
     RequestKind,
+    UnreadTokens,
 )
 from tokenway_pipeline.processing.sample_sink import SampleSink
 
@@ -154,6 +155,14 @@ class SampleLeg(RunningLeg):
         if sink.stop is not None and ids and self in attempt.open:
             attempt.stopped(self, engine_stops_too=self._engine_stops_at(sink.stop))
 
+    def can_wait_for(self, unread: UnreadTokens) -> bool:
+        attempt, sink = self._attempt, self._sink
+        attempt.heard = self._health.heard = perf_counter()
+        is_new = sink.unread is not unread and self._generates and attempt.open
+        if is_new and sink.can_wait(self._engine_stop_ids()):
+            sink.unread = unread
+        return sink.unread is unread
+
     def on_rows_arriving(self) -> None:
         self._attempt.is_receiving_rows = True
         self._note_output()
@@ -206,7 +215,10 @@ class SampleLeg(RunningLeg):
         if stop.matched in request.stop_strings:
             # It can miss a string, and must not run on while its rows are waited for.
             return not (self._was_offered_stops() and self._sink.waits_for(self.role))
-        return not request.sampling.ignore_eos and (
-            stop.matched in self.worker.profile.eos_ids
-            or stop.matched in request.sampling.stop_token_ids
-        )
+        return stop.matched in self._engine_stop_ids()
+
+    def _engine_stop_ids(self) -> frozenset[int]:
+        sampling = self._request.sampling
+        if sampling.ignore_eos:
+            return frozenset()
+        return self.worker.profile.eos_ids.union(sampling.stop_token_ids)

@@ -28,7 +28,7 @@ def from_json(valid_json: bytes) -> "PackedIds | None":
         return None
     # A number too large for 64 bits is read as the largest that fits, and a blank as one zero.
     ids = np.fromstring(valid_json[1:-1], dtype=np.int64, sep=",")
-    return from_numpy(ids) if len(ids) > 1 and ids.max() <= MAX_INT32 else None
+    return from_numpy(ids) if len(ids) > 1 and ids[ids.argmax()] <= MAX_INT32 else None
 
 
 def as_json(ids: Sequence[int]) -> bytes:
@@ -54,4 +54,6 @@ def _spellings(bits: int) -> NDArray[np.uint64]:
 
 
 def largest(ids: Sequence[int]) -> int:
-    return int(np.asarray(ids).max()) if type(ids) is array and len(ids) >= MANY_IDS else max(ids)
+    if type(ids) is array and len(ids) >= MANY_IDS:
+        return int(ids[np.asarray(ids).argmax()])
+    return max(ids)

@@ -173,6 +173,15 @@ class Finish(Record):
     weight_versions: Sequence[VersionSpan] = ()
 
 
+class UnreadTokens(Protocol):
+    """Tokens that are still in the worker's messages."""
+
+    count: int
+
+    def take(self) -> tuple[list[int], Logprobs | None]:
+        """Reads them all, and leaves none."""
+
+
 class EngineListener(Protocol):
     """Receives one engine request's output. Exactly one of `on_finish` and `on_error` is last."""
 
@@ -188,6 +197,12 @@ class EngineListener(Protocol):
         """Only for a request with images: its length once they are expanded. 0 tells nothing."""
 
     def on_tokens(self, ids: list[int], logprobs: Logprobs | None) -> None: ...
+
+    def can_wait_for(self, unread: UnreadTokens) -> bool:
+        """More tokens have come. If True they join `unread`, since reading many at once costs less.
+
+        They reach `on_tokens` before any later news. After a cancel, the listener takes them.
+        """
 
     def on_rows_arriving(self) -> None:
         """A piece of the finish's rows has come, so the worker is not silent."""

@@ -6,6 +6,7 @@ the next attempt's output as more of the same: one decoder, one parser and one w
 
 from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tokenway_pipeline.base.errors import WorkerError
@@ -21,6 +22,7 @@ from tokenway_pipeline.ports.engine import (
     Finish,
     Logprobs,
     Rows,
+    UnreadTokens,
 )
 from tokenway_pipeline.preparation.prepared import Sample
 from tokenway_pipeline.processing.checks import (
@@ -62,6 +64,7 @@ class SampleSink(Sink):
         "_vocab_size",
         "_writer",
         "stop",
+        "unread",
     )
 
     def __init__(self, sample: Sample, reply: Reply) -> None:
@@ -89,6 +92,7 @@ class SampleSink(Sink):
         self._gathers = self._owes_prompt  # also while a cumulative stream's client is behind
         # The sample's end, when the router has found one. Later tokens are dropped.
         self.stop: Finish | None = None
+        self.unread: UnreadTokens | None = None  # what the leg that generates has put by
 
     def begin(self, call: Call, source: EngineCall) -> None:
         super().begin(call, source)
@@ -125,6 +129,15 @@ class SampleSink(Sink):
         if self._resumed_at == len(self._ids) != self._retracted_at:
             raise WorkerError(502, f"the worker that took over has weights {weight_version!r}")
         self._writer.label(len(self._ids), weight_version)
+
+    def can_wait(self, engine_stop_ids: frozenset[int]) -> bool:
+        """Whether tokens may stay unread: nobody waits for them, and the engine stops by itself."""
+        stops, extras, logprobs = self._sample.stops, self._sample.extras, self._sample.logprobs
+        # With a row for each token, one message is already as much as the loop should read at once.
+        if (logprobs and (logprobs.top or logprobs.token_ids)) or (extras and extras.sampling_mask):
+            return False
+        is_patient = not (self._streams or self._owes_prompt or stops.strings)
+        return is_patient and stops.token_ids <= engine_stop_ids
 
     def tokens(self, ids: list[int], logprobs: Logprobs | None) -> None:
         vocab_size = self._vocab_size
@@ -182,7 +195,13 @@ class SampleSink(Sink):
 
     def end(self, call: Call, last_heard: float) -> None:
         """An error can follow, and the tokens before it must not be lost."""
-        super().end(call, last_heard)
+        try:
+            if self.unread is not None and self.unread.count:
+                with suppress(WorkerError):  # They are refused, and the earlier ones stand.
+                    self.tokens(*self.unread.take())
+        finally:
+            self.unread = None
+            super().end(call, last_heard)
         if self._gathers and self.has_shown and not self.has_everything():
             self._write(self._writer.events())
 
@@ -316,7 +335,7 @@ class SampleSink(Sink):
         raise WorkerError(502, cause)
 
     def _generated(self) -> int:
-        return self._writer.completion_tokens
+        return self._writer.completion_tokens + (self.unread.count if self.unread else 0)
 
     def _usage(self) -> tuple[int, int, int, int]:
         writer = self._writer

@@ -28,15 +28,43 @@ _GENERATE = SERVICE + "Generate"
 # How the Python servicer ends a request that someone aborted before it ran.
 _ABORTED_IN_THE_QUEUE = "Request aborted"
 _parse = pb.GenerateResponse.FromString
+# In tokens. A shorter chunk is a stream's, or the first or last of a whole reply.
+_LONG_CHUNK = 64
+# Reading and writing this many holds the loop for a few milliseconds.
+_MOST_UNREAD = 2048
+
+
+class UnreadChunks:
+    """Messages that are parsed end to end merge, and so make one chunk of all their tokens."""
+
+    __slots__ = ("_messages", "_with_logprobs", "count")
+
+    def __init__(self, with_logprobs: bool) -> None:
+        self._with_logprobs = with_logprobs
+        self._messages: list[bytes] = []
+        self.count = 0
+
+    def add(self, message: bytes, tokens: int) -> None:
+        self._messages.append(message)
+        self.count += tokens
+
+    def take(self) -> tuple[list[int], Logprobs | None]:
+        chunk = _parse(b"".join(self._messages)).chunk
+        self._messages, self.count, ids = [], 0, chunk.token_ids[:]
+        if not self._with_logprobs:
+            return ids, None
+        return ids, read_output_logprobs(chunk.output_logprobs, ids)
 
 
 class GenerateCall(GrpcCall):
     __slots__ = (
         "_has_images",
         "_is_extended",
+        "_may_put_by",
         "_pieces",
         "_received",
         "_rows_received",
+        "_unread",
         "_wants_extras",
         "_wants_logprobs",
         "_wants_masks",
@@ -58,9 +86,11 @@ class GenerateCall(GrpcCall):
         self._wants_extras = request.extras is not None
         self._is_extended = is_extended
         self._has_images = bool(request.images)
+        self._may_put_by = (request.stream_interval or 0) >= _LONG_CHUNK
         self._pieces: dict[str, BytesIO] = {}
         self._received = 0
         self._rows_received = 0
+        self._unread: UnreadChunks | None = None
         self._stream = transport.open(_GENERATE, encode_request(request), self, request.trace)
 
     def on_message(self, message: bytes) -> None:
@@ -68,6 +98,12 @@ class GenerateCall(GrpcCall):
             return
         try:
             response = _parse(message)
+            if self._may_put_by and self._received:
+                count = len(response.chunk.token_ids)
+                if count >= _LONG_CHUNK and self._put_by(message, count):
+                    return
+                if self._unread is not None and not self._read_unread():
+                    return
             # Nearly every message: more ids for a request that wants nothing else.
             if self._wants_only_ids and self._received and (ids := response.chunk.token_ids[:]):
                 self._received += len(ids)
@@ -88,10 +124,29 @@ class GenerateCall(GrpcCall):
             add_pieces(self._pieces, more)
             self._listener.on_rows_arriving()
 
+    def _put_by(self, message: bytes, count: int) -> bool:
+        unread = self._unread or UnreadChunks(self._wants_logprobs)
+        if not self._listener.can_wait_for(unread):
+            self._may_put_by = False
+            return False
+        self._unread = unread
+        self._received += count
+        unread.add(message, count)
+        if unread.count >= _MOST_UNREAD:
+            self._read_unread()
+        return True
+
+    def _read_unread(self) -> bool:
+        """False if the listener has then cancelled the call."""
+        if self._unread is not None and self._unread.count:
+            self._listener.on_tokens(*self._unread.take())
+        return self._open
+
     def _ends_when_aborted(self) -> bool:
         return self._is_extended
 
     def _ended_unfinished(self, code: StatusCode, details: str) -> None:
+        self._read_unread()
         if code is StatusCode.INTERNAL and details == _ABORTED_IN_THE_QUEUE:
             self._listener.on_finish(Finish("abort"))
         else:
