@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
 from tokenway.config import RouterConfig
+from tokenway.config.access import TENANT_HEADER
 from tokenway.config.options import ConfigError
 from tokenway.config.tenants import TenantList, key_digest
 from tokenway_pipeline.base.errors import TokenwayError
@@ -121,6 +122,8 @@ def warn_of_access(config: RouterConfig, tenants: Tenants) -> None:
             "call any URL, and send prompts there. Set --admin-api-key.",
             config.host,
         )
+    if not config.trust_tenant_header and config.tenant_header_name != TENANT_HEADER:
+        logger.warning("--tenant-header-name has no effect without --trust-tenant-header")
     if not tenants.need_keys:
         return
     if not (config.admin_api_key or config.api_key):

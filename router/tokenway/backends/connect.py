@@ -84,6 +84,6 @@ def _open_channel(
     )
     if address.is_http:
         # A client's key that is meant for the router must not reach whoever was registered.
-        passes = not (config.api_key or config.tenant_api_keys or config.tenants_file)
+        passes = not config.may_have_client_keys
         return HttpChannel(endpoint, config.health_check_endpoint, passes_credentials=passes)
     return GrpcChannel(endpoint, config.grpc_transport)

@@ -86,7 +86,7 @@ async def _run(
         signals = stack.enter_context(catch_signals())
         children = [await stack.enter_async_context(_worker(flags)) for flags in workers]
         router = await stack.enter_async_context(open_service(config, file))
-        greeting = asyncio.create_task(_greet(router, model, has_key=bool(config.api_key)))
+        greeting = asyncio.create_task(_greet(router, model, has_key=config.may_have_client_keys))
         serving = asyncio.create_task(serve_until_signalled(router, signals, config))
         exits = [asyncio.create_task(child.wait()) for child in children]
         done, _ = await asyncio.wait([serving, *exits], return_when=asyncio.FIRST_COMPLETED)

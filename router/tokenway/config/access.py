@@ -8,6 +8,7 @@ from tokenway.config.tenants import TenantList, read_tenants
 from tokenway.config.tls import ClientPem, KeyPair
 
 ACCESS = "Access"
+TENANT_HEADER = "x-smg-tenant-id"
 
 
 @dataclass
@@ -25,7 +26,7 @@ class AccessFlags:
     trust_tenant_header: bool = option(
         False, ACCESS, "where clients have no keys, let a gateway's header name the tenant"
     )
-    tenant_header_name: str = option("x-smg-tenant-id", ACCESS, "that header", metavar="NAME")
+    tenant_header_name: str = option(TENANT_HEADER, ACCESS, "that header", metavar="NAME")
     isolate_tenant_caches: bool = option(False, ACCESS, "give each tenant its own cache salt")
     worker_api_key: str | None = option(None, ACCESS, "key to send to workers", secret=True)
     worker_admin_api_key: str | None = option(
@@ -48,6 +49,10 @@ class AccessFlags:
     @property
     def has_tenants(self) -> bool:
         return bool(self.tenants_file or self.tenant_api_keys or self.trust_tenant_header)
+
+    @property
+    def may_have_client_keys(self) -> bool:
+        return bool(self.api_key or self.tenant_api_keys or self.tenants_file)
 
     def check(self) -> None:
         for name in ("api_key", "admin_api_key", "worker_api_key", "worker_admin_api_key"):

@@ -137,3 +137,8 @@ def test_the_flag_repeats_and_is_not_shown():
     config = parse_router_args(["--tenant-api-key", "a:SECRET1", "--tenant-api-key=b:SECRET2"])
     assert owners(config.read_tenants(), "SECRET1", "SECRET2") == ["a", "b"]
     assert "SECRET" not in repr(config)
+
+
+def test_there_is_no_cache_to_isolate_without_tenants():
+    with pytest.raises(ConfigError, match="--isolate-tenant-caches needs"):
+        RouterConfig(isolate_tenant_caches=True).check()

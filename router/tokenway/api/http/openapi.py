@@ -119,7 +119,7 @@ Json = dict[str, Any]
 _SCHEMAS = "#/components/schemas/"
 _PARAMETER = re.compile(r"\{(\w+)[^}]*\}")
 _KEYS = {
-    "serving": "The value of --api-key",
+    "serving": "The value of --api-key, or a tenant's key",
     "admin": "The value of --admin-api-key, else of --api-key",
 }
 

@@ -152,10 +152,12 @@ async def test_the_first_format_of_a_response_opens(start, tmp_path):
     }
     records = [turn, {"version": 1, "response": {"id": key, "output": None}}]
     async with open_store(RouterConfig(state_dir=str(tmp_path))) as store:
-        await store.append(key, [json.dumps(record).encode() for record in records], 60)
-    cluster = await start(state_dir=str(tmp_path))
-    response = (await cluster.get(f"{RESPONSES}/{key}")).json
-    assert response == {"id": key, "output": [said]}
+        for log in key, f"team/{key}":
+            await store.append(log, [json.dumps(record).encode() for record in records], 60)
+    cluster = await start(state_dir=str(tmp_path), trust_tenant_header=True)
+    for headers in {"X-SMG-Tenant-Id": "team"}, {}:
+        response = (await cluster.get(f"{RESPONSES}/{key}", headers=headers)).json
+        assert response == {"id": key, "output": [said]}
     await create(cluster, "More", response)
     assert "Asked<|im_end|>\n<|im_start|>assistant\nSaid" in last_prompt(cluster)
 

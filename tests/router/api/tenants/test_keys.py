@@ -78,8 +78,10 @@ async def test_a_trusted_header_adds_no_names(open_door, tmp_path):
         tenants.replace(RouterConfig(tenant_api_keys=["a:k"]).read_tenants())
 
 
-async def test_the_header_is_not_trusted_unasked(open_door):
-    assert (await at_both_doors(await open_door(), {"X-SMG-Tenant-Id": "a"})).owner == "default"
+async def test_the_header_is_not_trusted_unasked(open_door, caplog):
+    cluster = await open_door(tenant_header_name="X-Team")
+    assert (await at_both_doors(cluster, {"X-Team": "a"})).owner == "default"
+    assert "--tenant-header-name has no effect" in caplog.text
 
 
 async def test_a_file_without_tenants_lets_nobody_in(start, tmp_path):
