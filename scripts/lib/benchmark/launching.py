@@ -17,7 +17,15 @@ from lib.benchmark.targets.router import FloorTarget, RouterTarget
 from lib.benchmark.traffic import Workload
 from lib.harness import usage
 from lib.harness.processes import free_port
-from lib.harness.servers import FLOOR, Router, Server, has_workers, start_router, start_simulator
+from lib.harness.servers import (
+    FLOOR,
+    SMG,
+    Router,
+    Server,
+    has_workers,
+    start_router,
+    start_simulator,
+)
 
 _STARTING_AT_ONCE = 4
 
@@ -29,6 +37,8 @@ class Simulators:
     router_flags: list[str]
     weight_versions: list[str]
     """Where requests are pinned, what each worker's replies can be told by."""
+    smg_flags: list[str] | None
+    """In place of `router_flags`, where SMG has a worker of its own."""
 
 
 @asynccontextmanager
@@ -51,7 +61,9 @@ async def start_simulators(workload: Workload, model: Path) -> AsyncIterator[Sim
 
         await share_out(range(len(flags)), _STARTING_AT_ONCE, start)
         servers = [started[number] for number in sorted(started)]
-        urls = [server.url for server in servers]
+        urls, smg_flags = [server.url for server in servers], None
+        if workload.layout == "split":
+            smg_flags = ["--worker-urls", urls.pop(), *workload.router_flags]
         if bootstrap_port:
             router_flags = ["--pd-disaggregation", "--prefill", urls[0], str(bootstrap_port)]
             router_flags += ["--decode", urls[1]]
@@ -62,12 +74,13 @@ async def start_simulators(workload: Workload, model: Path) -> AsyncIterator[Sim
         if workload.chat_template:
             router_flags += ["--chat-template", str(workload.chat_template)]
         direct = (
-            DirectHttpTarget(servers)
-            if urls[0].startswith("http")
+            DirectHttpTarget(over_http)
+            if (over_http := [server for server in servers if server.url.startswith("http")])
             else DirectTarget(servers, model, bootstrap_port, workload.chat_template)
         )
         async with aclosing(direct):
-            yield Simulators(servers, direct, [*router_flags, *workload.router_flags], versions)
+            router_flags += workload.router_flags
+            yield Simulators(servers, direct, router_flags, versions, smg_flags)
 
 
 # Lets a router finish what it does after becoming ready, and after a reply's last byte.
@@ -97,10 +110,11 @@ async def launch(
     """`stack` stops it."""
     door_port = free_port() if router.name == GRPC_DOOR else None
     door_flags = ["--grpc-port", str(door_port)] if door_port else []
-    starting = start_router(router, model, [*simulators.router_flags, *door_flags])
+    flags = (router.name == SMG and simulators.smg_flags) or simulators.router_flags
+    starting = start_router(router, model, [*flags, *door_flags])
     server = await stack.enter_async_context(starting)
     pid, port, workers = server.process.pid, server.port, len(simulators.servers)
-    if workers > 1:
+    if workers > 1 and not simulators.smg_flags:
         await server.process.wait_until(partial(has_workers, server.url, workers))
     await asyncio.sleep(SETTLE_SECONDS)
     idle_bytes = usage.resident_bytes(pid)

@@ -108,8 +108,11 @@ class Workload:
     """The most CPU that Tokenway may spend, as a multiple of SMG's, or on another API of chat's."""
     workers: tuple[tuple[str, ...], ...] = ((),)
     """The flags of each simulator."""
-    layout: Literal["pool", "pair", "pinned"] = "pool"
-    """A pair is a prefill and a decode worker. When pinned, each request names its worker."""
+    layout: Literal["pool", "pair", "pinned", "split"] = "pool"
+    """A pair is a prefill and a decode worker. When pinned, each request names its worker.
+
+    When split, Tokenway has the first worker. SMG has the second, which is on HTTP.
+    """
     router_flags: tuple[str, ...] = ()
     """Given to both routers."""
     chat_template: Path | None = None

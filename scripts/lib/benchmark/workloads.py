@@ -69,6 +69,7 @@ SHORT = Workload(
     "short", "short chat, 16 tokens out, 32 clients", Flow(chat(), 1200, 16, clients=32)
 )
 _BRIEF_STREAMS = replace(STREAMS.flow, output_tokens=80)
+_QWEN3_30B_A3B = _experts(48, 128)
 _ROUND_ROBIN = ("--policy", "round_robin")
 
 CPU_WORKLOADS = (
@@ -136,6 +137,15 @@ CPU_WORKLOADS = (
         Flow(rollout(4096), sessions=160, output_tokens=2048, clients=8),
         aim=0.9,
     ),
+    Workload(
+        "rollout-experts",
+        "as `rollout`, with routed experts (13 MB each), from an extended gRPC worker; "
+        "SMG's gRPC has no field for them, so it relays an HTTP worker's reply",
+        Flow(rollout(4096, routed_experts=True), sessions=24, output_tokens=2048, clients=4),
+        workers=(_QWEN3_30B_A3B, (*HTTP_WORKER, *_QWEN3_30B_A3B)),
+        layout="split",
+        repeats=True,
+    ),
     _top_logprobs(128),
     _top_logprobs(20),  # The most that SMG allows.
     Workload(
@@ -144,8 +154,7 @@ CPU_WORKLOADS = (
         "and routed experts (2 MB each)",
         Flow(rollout(512, routed_experts=True), sessions=256, output_tokens=512),
         aim=1.0,
-        # The shape of Qwen3-30B-A3B.
-        workers=((*HTTP_WORKER, *_experts(48, 128), *paced(500)),) * 2,
+        workers=((*HTTP_WORKER, *_QWEN3_30B_A3B, *paced(500)),) * 2,
         router_flags=_ROUND_ROBIN,
         repeats=True,
     ),
