@@ -56,5 +56,5 @@ class Handlers:
         self.workers = WorkerRoutes(
             registry, sync, pipeline.traffic, config.worker_startup_timeout_secs
         )
-        self.page = StatusPage(config, registry, metrics)
+        self.page = StatusPage(config, registry, metrics, self.workers, tenants)
         self.session_view = SessionView(sessions, registry)

@@ -8,8 +8,10 @@ from playwright.async_api import expect
 from tests.pipeline.rl.test_retracting import hang_after, until_made, update
 from tests.pipeline.sessions.support import CALLING, END, QUESTION, Agent, result, user
 from tests.pipeline.sessions.templates import TEMPLATES, write_model
+from tests.router.observability.test_metrics import generate
 from tests.support.clusters import CHAT, open_cluster
 from tests.support.simulators import simulator
+from tests.support.tenants import ADMIN, key_of, tenant_flags
 
 MARKUP = "<img src=x onerror=alert(1)><b>"
 expect.set_options(timeout=30_000)
@@ -85,6 +87,32 @@ async def test_it_follows_a_router_from_empty_to_busy_to_gone(tiny_model, page):
             await expect(page.locator("#between-tokens circle")).to_be_visible()
         await expect(page.locator("tbody .badge")).to_have_text("unhealthy")
     await expect(page.locator("#unreachable")).to_be_visible()
+
+
+async def test_it_shows_use_by_tenant_and_a_draining_worker(start, page, tmp_path):
+    limits = {"priority": "high", "max_concurrent_requests": 1, "tokens_per_minute": 5000}
+    cluster = await start(**tenant_flags(tmp_path, batch={}, chat=limits))
+    await page.goto(cluster.url)
+    await unlock(page, "admin-key", "k-admin")
+    cells = page.locator("#tenants td")
+    await expect(cells).to_have_count(18)
+
+    await cluster.whole("/generate", generate([5, 6], 5), **key_of("batch"))
+    hanging = generate([5, 6], 9, fault={"kind": "hang", "after_tokens": 4}) | {"stream": True}
+    running = asyncio.create_task(cluster.post("/generate", hanging, **key_of("chat")))
+    await cluster.worker.until_running()
+    await cluster.post("/generate", hanging, **key_of("chat"))
+    time = re.compile(r"\d m?s")
+    await expect(cells).to_have_text(
+        [
+            *("batch", "normal", "0", "0", "7", time, "1", "0", "7"),
+            *("chat", "high", "1 of 1", "0", "4 of 5K", time, "1", "1", "4"),
+        ]
+    )
+    await cluster.whole("/remove_worker", {"url": cluster.worker.url}, **ADMIN)
+    await expect(page.locator("#workers .badge")).to_have_text("draining")
+    running.cancel()
+    await expect(page.locator("#no-workers")).to_be_visible()
 
 
 async def test_it_shows_a_session_as_text(start, page, tmp_path):

@@ -7,6 +7,25 @@ function element(tag, properties, ...children) {
   return node;
 }
 
+function meter(text, share) {
+  const bar = element("progress", { value: share, ariaHidden: "true" });
+  return element("div", { className: "meter" }, element("span", {}, text), bar);
+}
+
+// A cell that has not changed is left alone, so that its text can be selected.
+function fillTable(id, rows) {
+  const table = byId(id).querySelector("tbody");
+  while (table.rows.length > rows.length) table.deleteRow(-1);
+  rows.forEach((contents, index) => {
+    const row = table.rows[index] ?? table.insertRow();
+    contents.forEach((content, column) => {
+      const cell = element("td", {}, content);
+      const shown = row.cells[column] ?? row.insertCell();
+      if (!shown.isEqualNode(cell)) shown.replaceWith(cell);
+    });
+  });
+}
+
 const NOTHING = "–";
 const digits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
 const asCount = (count) => digits.format(count);

@@ -14,13 +14,9 @@ function showState(text, tone) {
   Object.assign(byId("state"), { textContent: text, className: `badge ${tone}` });
 }
 
-function meter(text, share) {
-  const bar = element("progress", { value: share, ariaHidden: "true" });
-  return element("div", { className: "meter" }, element("span", {}, text), bar);
-}
-
 function workerCells(worker, mostLoad) {
-  const [word, tone] = worker.is_healthy ? ["healthy", "good"] : ["unhealthy", "bad"];
+  const health = worker.is_healthy ? ["healthy", "good"] : ["unhealthy", "bad"];
+  const [word, tone] = worker.is_draining ? ["draining", "warn"] : health;
   const badge = element("span", { className: `badge ${tone}` }, word);
   return [
     worker.url,
@@ -29,7 +25,7 @@ function workerCells(worker, mostLoad) {
     element("div", {}, badge, element("small", {}, worker.problem ?? "")),
     meter(String(worker.load), worker.load / mostLoad),
     meter(asPercent(worker.hit_rate), worker.hit_rate ?? 0),
-  ].map((content) => element("td", {}, content));
+  ];
 }
 
 function showWorkers(workers) {
@@ -38,16 +34,7 @@ function showWorkers(workers) {
   byId("healthy").textContent = workers.length ? `${healthy} of ${workers.length} healthy` : "";
   byId("no-workers").hidden = workers.length > 0;
   byId("workers").hidden = !workers.length;
-  const table = byId("workers").querySelector("tbody");
-  while (table.rows.length > workers.length) table.deleteRow(-1);
-  workers.forEach((worker, index) => {
-    const row = table.rows[index] ?? table.insertRow();
-    // A cell that has not changed is left alone, so that its text can be selected.
-    workerCells(worker, mostLoad).forEach((cell, column) => {
-      const shown = row.cells[column] ?? row.insertCell();
-      if (!shown.isEqualNode(cell)) shown.replaceWith(cell);
-    });
-  });
+  fillTable("workers", workers.map((worker) => workerCells(worker, mostLoad)));
 }
 
 function showPlots(figures) {
@@ -68,6 +55,7 @@ function show(figures) {
   byId("waiting").textContent = figures.waiting_requests;
   byId("hit-rate").textContent = asPercent(figures.hit_rate);
   showWorkers(figures.workers);
+  showTenants(figures);
   showPlots(figures);
   pollSessions();
   if (figures.has_one_key) servingKey.value = adminKey.value;
