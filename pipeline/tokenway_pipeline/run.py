@@ -44,5 +44,5 @@ class Pipeline:
                 with placement:
                     call = build(placement, reply.is_stream, limits, loop.trace, loop.is_first)  # 3
                     sink = loop.resumed_sink or process(placement.job, reply)  # 5, fed by 4
-                    with loop.recovering(sink):
-                        await dispatch(call, sink, ticket, limits, loop.waited)  # 4
+                    attempt = dispatch(call, sink, ticket, limits, loop.waited)  # 4
+                    await loop.run(attempt, sink)

@@ -6,8 +6,8 @@ After a failure or a retraction, it goes on from the tokens so far, starts again
 import asyncio
 import logging
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Sequence
+from contextlib import ExitStack
 from time import perf_counter
 from typing import Self
 
@@ -127,13 +127,12 @@ class RetryLoop:
         (self.resumed_sink or process(self._job, self._reply)).finish(aborted=True)
         return None
 
-    @contextmanager
-    def recovering(self, sink: Sink) -> Iterator[None]:
-        """Around a dispatch. A worker's error gets out only if no other attempt may follow."""
+    async def run(self, attempt: Awaitable[None], sink: Sink) -> None:
+        """A worker's error gets out only if no other attempt may follow."""
         self._watch.lap("building")
         self.is_first = False
         try:
-            yield
+            await attempt
         except WorkerError as error:
             self._recover(error, sink)
         except RetractedError:

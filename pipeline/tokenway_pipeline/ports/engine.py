@@ -34,22 +34,22 @@ SamplingDefaults = Mapping[RequestKind, Mapping[str, float]]
 class Sampling(Record):
     """A number that the client left out is neutral until a worker's defaults are applied."""
 
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    frequency_penalty: float
-    presence_penalty: float
-    repetition_penalty: float
-    max_new_tokens: int | None  # None runs to the end of the context
-    min_new_tokens: int
-    ignore_eos: bool
-    stop_token_ids: Sequence[int]
-    logit_bias: Mapping[str, float]
-    constraint: Constraint | None
-    custom_params: Mapping[str, Any] | None
-    require_reasoning: bool
-    seed: int | None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int | None = None  # None runs to the end of the context
+    min_new_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
+    logit_bias: Mapping[str, float] = {}
+    constraint: Constraint | None = None
+    custom_params: Mapping[str, Any] | None = None
+    require_reasoning: bool = False
+    seed: int | None = None
     from_client: Set[str] = frozenset()  # the names of the numbers that the client set
     kind: RequestKind | None = None  # None takes no defaults
 
@@ -111,7 +111,7 @@ class EngineRequest(Record):
     sampling: Sampling
     logprobs: LogprobOptions | None
     extras: Extras | None
-    stop_strings: Sequence[str]  # only where the engine is to stop by itself
+    stop_strings: tuple[str, ...]  # only where the engine is to stop by itself
     stream_interval: int | None  # None leaves the engine's own
     bootstrap: Bootstrap | None
     dp_rank: int | None

@@ -1,6 +1,6 @@
 """Reads the client's sampling parameters. Building adds the chosen worker's defaults."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokenway_pipeline.base import limits
 from tokenway_pipeline.base.errors import FieldError
@@ -16,15 +16,10 @@ from tokenway_pipeline.preparation.prompts import check_ids
 from tokenway_pipeline.preparation.schemas import SamplingFields
 
 _CONSTRAINT_FIELDS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "ebnf", "structural_tag")
-_NEUTRAL = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "frequency_penalty": 0.0,
-    "presence_penalty": 0.0,
-    "repetition_penalty": 1.0,
-}
+_NUMBERS = frozenset(
+    {"temperature", "top_p", "top_k", "min_p"}
+    | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
+)
 # The wire holds 32-bit floats, and a value that rounded to zero would read as unset.
 _SMALLEST_FACTOR = 1e-30
 _MAX_PARAMS_DEPTH = 16
@@ -37,45 +32,36 @@ def read_sampling(
     options: SampleOptions, kind: RequestKind | None, model: Model, audit: Audit
 ) -> Sampling:
     fields, length, prefix = options.sampling, options.length, options.field_prefix
-    numbers, from_client = _NEUTRAL.copy(), fields.model_fields_set.intersection(_NEUTRAL)
-    for name in from_client:
-        numbers[name] = getattr(fields, name)
-    if fields.top_p == 0:  # The engines refuse it. It leaves only the likeliest token.
-        numbers |= {"top_p": 1.0, "top_k": 1}
+    from_client = fields.model_fields_set & _NUMBERS
+    given = {name: getattr(fields, name) for name in from_client}
+    if given.get("top_p") == 0:  # The engines refuse it. It leaves only the likeliest token.
+        given |= {"top_p": 1.0, "top_k": 1}
         from_client.add("top_k")
+    elif given.get("top_k") == 0:
+        given["top_k"] = -1
+    for name in "top_p", "repetition_penalty":
+        if name in given:
+            given[name] = max(given[name], _SMALLEST_FACTOR)
     if length.least:
         audit.need(length.least_field, Feature.MIN_TOKENS)
-    if fields.custom_params:
-        audit.need(prefix + "custom_params", Feature.SGLANG)
-        if _count_values(fields.custom_params) > limits.MAX_CUSTOM_VALUES:
-            cause = f"holds over {limits.MAX_CUSTOM_VALUES} values"
-            raise FieldError(prefix + "custom_params", cause)
-    if fields.stop_token_ids:
-        check_ids(fields.stop_token_ids, prefix + "stop_token_ids", model)
+    if params := fields.custom_params:
+        given["custom_params"] = _read_params(params, prefix + "custom_params", audit)
+    if ids := fields.stop_token_ids:
+        check_ids(ids, prefix + "stop_token_ids", model)
+        given["stop_token_ids"] = _without_many_repeats(ids, model)
+    if biases := fields.logit_bias:
+        given["logit_bias"] = _read_logit_bias(biases, prefix + "logit_bias", model)
+    if options.constraints:
+        given["constraint"] = _only_constraint(options.constraints, audit)
     return Sampling(
-        temperature=numbers["temperature"],
-        top_p=max(numbers["top_p"], _SMALLEST_FACTOR),
-        top_k=int(numbers["top_k"]) or -1,
-        min_p=numbers["min_p"],
-        frequency_penalty=numbers["frequency_penalty"],
-        presence_penalty=numbers["presence_penalty"],
-        repetition_penalty=max(numbers["repetition_penalty"], _SMALLEST_FACTOR),
         max_new_tokens=length.most,
         min_new_tokens=length.least,
         ignore_eos=fields.ignore_eos,
-        stop_token_ids=_without_many_repeats(fields.stop_token_ids, model)
-        if fields.stop_token_ids
-        else (),
-        logit_bias=_read_logit_bias(fields.logit_bias, prefix + "logit_bias", model)
-        if fields.logit_bias
-        else {},
-        constraint=_only_constraint(options.constraints, audit) if options.constraints else None,
-        custom_params=fields.custom_params
-        and _checked_params(fields.custom_params, prefix + "custom_params"),
         require_reasoning=options.require_reasoning,
         seed=options.seed,
         from_client=from_client,
         kind=kind,
+        **given,
     )
 
 
@@ -126,6 +112,13 @@ def _only_constraint(constraints: dict[str, Constraint], audit: Audit) -> Constr
 
 def _without_many_repeats(ids: list[int], model: Model) -> list[int]:
     return ids if len(ids) <= model.vocab_size else sorted(set(ids))
+
+
+def _read_params(params: dict[str, Any], field: str, audit: Audit) -> dict[str, Any]:
+    audit.need(field, Feature.SGLANG)
+    if _count_values(params) > limits.MAX_CUSTOM_VALUES:
+        raise FieldError(field, f"holds over {limits.MAX_CUSTOM_VALUES} values")
+    return _checked_params(params, field)
 
 
 def _count_values(value: object) -> int:

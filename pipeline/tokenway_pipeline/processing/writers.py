@@ -70,13 +70,12 @@ class SampleWriter(ABC):
 
     def weight_versions(self) -> list[VersionSpan]:
         """Of a finished sample. As in SGLang, one without tokens has one empty span."""
-        labels = self._labels
-        ends = [*(start for start, _ in labels[1:]), self.completion_tokens]
-        return [
-            VersionSpan(version, start, end)
-            for (start, version), end in zip(labels, ends, strict=False)
-            if version is not None
-        ]
+        spans, end = [], self.completion_tokens
+        for start, version in reversed(self._labels):
+            if version is not None:
+                spans.append(VersionSpan(version, start, end))
+            end = start
+        return spans[::-1]
 
     @abstractmethod
     def events(self) -> ReplyBytes:

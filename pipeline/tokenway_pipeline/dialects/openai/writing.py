@@ -122,11 +122,11 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
         return self._choice(sample, self._envelope)
 
     def body(self) -> ReplyBytes:
-        choices = one_for_each(self.in_order(), lambda choice: choice.whole())
+        in_order = self.in_order()
         reply = {
             **self._envelope.fields,
-            "choices": choices,
-            "usage": self._usage(),
+            "choices": one_for_each(in_order, lambda choice: choice.whole()),
+            "usage": _usage(in_order),
             "metadata": self._metadata(),
             **self._sglext(),
         }
@@ -141,7 +141,7 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
         return metadata
 
     def closing_events(self) -> ReplyBytes:
-        usage = {"usage": self._usage()} if self._envelope.include_usage else {}
+        usage = {"usage": _usage(self.in_order())} if self._envelope.include_usage else {}
         events: ReplyBytes = b""
         for fields in filter(None, (self._sglext(), usage)):
             events += sse_lazily({**self._envelope.fields, "choices": [], **fields})
@@ -155,23 +155,24 @@ class OpenAIReply(ReplyWriter[OpenAIChoice]):
         rows = {name: value for name, value in extras.items() if name != "hidden_states"}
         return {"sglext": rows} if rows else {}
 
-    def _usage(self) -> dict[str, Any]:
-        prompt = cached = completion = prompts = 0
-        reasoning = None
-        for choice in self.in_order():
-            completion += choice.completion_tokens
-            if (count := choice.counted_reasoning) is not None:
-                reasoning = (reasoning or 0) + count
-            # A prompt counts once, with its first sample: the others found what that one cached.
-            if choice.sample.prompt_index == prompts:
-                prompts += 1
-                prompt += choice.prompt_tokens
-                cached += choice.cached_tokens
-        usage = _counts(prompt, completion)
-        usage["prompt_tokens_details"] = {"cached_tokens": cached}
-        if reasoning is not None:
-            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
-        return usage
+
+def _usage(choices: list[OpenAIChoice]) -> dict[str, Any]:
+    prompt = cached = completion = prompts = 0
+    reasoning = None
+    for choice in choices:
+        completion += choice.completion_tokens
+        if (count := choice.counted_reasoning) is not None:
+            reasoning = (reasoning or 0) + count
+        # A prompt counts once, with its first sample: the others found what that one cached.
+        if choice.sample.prompt_index == prompts:
+            prompts += 1
+            prompt += choice.prompt_tokens
+            cached += choice.cached_tokens
+    usage = _counts(prompt, completion)
+    usage["prompt_tokens_details"] = {"cached_tokens": cached}
+    if reasoning is not None:
+        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    return usage
 
 
 def _counts(prompt: int, completion: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Our additions to the stock messages, as proto/tokenway/protos/worker_extension.proto has them."""
 
+from contextlib import suppress
 from io import BytesIO
 
 import msgspec
@@ -81,18 +82,16 @@ def add_pieces(pieces: dict[str, BytesIO], outputs: ext.Outputs) -> None:
 
 def with_outputs(finish: Finish, outputs: ext.Outputs, pieces: dict[str, BytesIO]) -> Finish:
     """`pieces` holds the rows that came before these outputs."""
-    add_pieces(pieces, outputs)
-    if spans := [VersionSpan(s.version, s.start, s.end) for s in outputs.weight_versions]:
-        finish = replace(finish, weight_versions=spans)
-    rows = {
-        field.name: Rows(value.start, value.shape[:], pieces[field.name].getvalue())
-        for field, value in outputs.ListFields()
-        if isinstance(value, ext.Rows)
-    }
-    if not rows and not outputs.output_store_ref_json:
-        return finish
-    try:
-        ref = msgspec.json.decode(outputs.output_store_ref_json, type=dict)
-    except ValueError:  # Where one was asked for, the checks then report it as missing.
-        ref = None
-    return replace(finish, rows=rows, store_ref=ref)
+    for field, value in outputs.ListFields():
+        if isinstance(value, ext.Rows):
+            (data := pieces.setdefault(field.name, BytesIO())).write(value.data)
+            rows = {field.name: Rows(value.start, value.shape[:], data.getvalue())}
+            finish = replace(finish, rows={**(finish.rows or {}), **rows})
+        elif field.name == "weight_versions":
+            spans = [VersionSpan(span.version, span.start, span.end) for span in value]
+            finish = replace(finish, weight_versions=spans)
+        elif field.name == "output_store_ref_json":
+            # Where one was asked for, the checks report an unreadable one as missing.
+            with suppress(ValueError):
+                finish = replace(finish, store_ref=msgspec.json.decode(value, type=dict))
+    return finish

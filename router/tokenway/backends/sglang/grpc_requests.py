@@ -28,18 +28,21 @@ _numbers_of = attrgetter(*_NUMBERS)
 
 def encode_request(request: EngineRequest) -> bytes:
     sampling = request.sampling
-    message = pb.GenerateRequest.FromString(
-        _common_settings(_numbers_of(sampling), request.stream_interval, sampling.require_reasoning)
+    settings = _common_settings(
+        _numbers_of(sampling),
+        request.stop_strings,
+        request.stream_interval,
+        sampling.require_reasoning,
     )
+    message = pb.GenerateRequest.FromString(settings)
     message.request_id = request.id
     if request.lora:
         message.lora_id = request.lora
     if request.dp_rank is not None:
         message.data_parallel_rank = request.dp_rank
-    if sampling.stop_token_ids or sampling.logit_bias or request.stop_strings:
+    if sampling.stop_token_ids or sampling.logit_bias:
         message.sampling_params.stop_token_ids.extend(sampling.stop_token_ids)
         message.sampling_params.logit_bias.update(sampling.logit_bias)
-        message.sampling_params.stop.extend(request.stop_strings)
     if constraint := sampling.constraint:
         field = "ebnf_grammar" if constraint.kind == "ebnf" else constraint.kind
         setattr(message.sampling_params, field, constraint.text)
@@ -68,9 +71,12 @@ def encode_embed_request(request: EngineRequest) -> bytes:
     return serialize_with_prompt(message, request.prompt_ids)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=128)
 def _common_settings(
-    numbers: tuple[Any, ...], stream_interval: int | None, require_reasoning: bool
+    numbers: tuple[Any, ...],
+    stop: tuple[str, ...],
+    stream_interval: int | None,
+    require_reasoning: bool,
 ) -> bytes:
     """Most requests share these, and parsing them is quicker than setting each."""
     message = pb.GenerateRequest(
@@ -81,6 +87,7 @@ def _common_settings(
         require_reasoning=require_reasoning,
         sampling_params=pb.SamplingParams(
             **dict(zip(_NUMBERS, numbers, strict=True)),
+            stop=stop,
             stream_interval=stream_interval,
             skip_special_tokens=True,
             spaces_between_special_tokens=True,
