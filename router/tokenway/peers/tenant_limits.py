@@ -9,7 +9,7 @@ from tokenway_pipeline.traffic.limits import Limits
 from tokenway_pipeline.traffic.tenants import Tenant
 
 # A peer that is frozen or cut off holds up a round for this long, until it counts as dead.
-_PATIENCE_SECONDS = 0.25
+_PATIENCE_SECONDS = 0.5
 # For each peer, before a round that only refusals wait for, since a client can flood with those.
 _PAUSE_SECONDS = 0.005
 
@@ -45,7 +45,7 @@ class SharedLimits:
     async def catch_up(self) -> None:
         """Before the first request, so that a restart forgives no debt."""
         self._report(everything=True)
-        await self._peers.rpc.call_within(1.0, Method.REPORT_TENANTS, True)
+        await self._peers.rpc.call_within(2 * _PATIENCE_SECONDS, Method.REPORT_TENANTS, True)
 
     async def hold_rounds(self) -> None:
         while True:

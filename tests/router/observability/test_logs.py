@@ -77,5 +77,26 @@ async def test_json_lines_have_the_request_id_and_neither_prompt_nor_key(tiny_mo
     lines = [json.loads(line) for line in log.splitlines()]
     finished = {line["request_id"]: line["status"] for line in lines if "status" in line}
     assert finished == {"fine": 200, "failing": 503, "short": 200}
+    fine = next(line for line in lines if "status" in line)
+    assert (fine["tenant"], fine["worker"], fine["cached_tokens"]) == ("default", worker.url, 0)
     for words, name in [("moves on", "failing"), ("failed with", "failing"), ("mismatch", "short")]:
         assert {line["request_id"] for line in lines if words in line["message"]} == {name}
+
+
+async def test_a_text_line_has_the_usage_and_stays_one_line(tiny_model):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    async with (
+        simulator(tiny_model, served_model_name="a b\nc") as worker,
+        aiohttp.ClientSession(headers={"X-Request-Id": "one"}) as session,
+    ):
+        flags = ["--port", port, "--prometheus-port", 0, "--worker-urls", worker.url]
+        with tokenway("serve", *flags, "--log-level", "debug", stderr=subprocess.PIPE) as router:
+            await asyncio.to_thread(wait_until_ready, url, router)
+            async with session.post(url + CHAT, json=SHORT) as response:
+                prompt = (await response.json())["usage"]["prompt_tokens"]
+            router.send_signal(signal.SIGTERM)
+            log = await asyncio.to_thread(router.stderr.read)
+    usage = rf'tenant=default model="a b\nc" worker={worker.url} prompt_tokens={prompt} '
+    usage += "cached_tokens=0 completion_tokens=2 first_token_seconds="
+    assert re.search(rf"{CHAT} 200 in \S+ s {re.escape(usage)}\S+ \[one\]$", log, re.MULTILINE)

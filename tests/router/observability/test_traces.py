@@ -76,6 +76,7 @@ async def test_a_trace_runs_from_client_to_workers(traced, collector, protocol, 
     [request] = collector.children(bytes.fromhex(PARENT))
     assert (request.name, collector.services) == ("/generate", {"tokenway"})
     assert attributes(request)["tokenway.request_id"].string_value == answer.headers["X-Request-Id"]
+    assert attributes(request)["tokenway.tenant"].string_value == "default"
     attempt, preparation = collector.children(request.span_id)
     assert (attempt.name, preparation.name) == ("attempt", "preparation")
     assert [span.name for span in collector.children(attempt.span_id)] == STAGES

@@ -203,7 +203,7 @@ async def test_peers_that_are_cut_off_go_on_alone_and_then_keep_the_larger_debt(
     await asyncio.sleep(1)
     routers.is_linked, began = False, now()
     assert (await routers.refusal(other)).limit == "max_concurrent_requests"
-    assert now() - began < 0.8
+    assert now() - began < 1.6
     await asyncio.sleep(7)
     await routers.ask(other, prompt=1000)
     routers.is_linked = True
