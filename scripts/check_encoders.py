@@ -1,12 +1,14 @@
-"""Compares the router's prompts with a publisher's own, for the models that ship no template.
+"""Compares the router's prompts with those of a publisher's own encoder.
 
 Each FILE is one of these. A Python file is run, so give only one that you trust.
 - DeepSeek's encoder for V3.2 or V4, as the model, SGLang or vLLM ships it: the same text.
 - Mistral's tekken.json: the same ids as mistral-common, for each chat that it accepts.
+- Any tokenizer.json: a chat's kept ids are those that the tokenizer gives for its whole text.
 """
 
 import argparse
 import copy
+import random
 import runpy
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +21,8 @@ from lib.template_check.properties import check_nothing_lost, render
 from tokenway_pipeline.model.chat_template import ChatTemplate
 from tokenway_pipeline.model.chat_template.discovery import read_sources
 from tokenway_pipeline.model.chat_template.mistral import MistralRenderer
+from tokenway_pipeline.model.tokenizer import Tokenizer
+from tokenway_pipeline.model.tokenizer.kept_ids import Recurring
 
 # Those that the router leaves in their order. lib/template_check/histories.py has the letters.
 _ORDERS = (
@@ -35,6 +39,22 @@ _ORDERS = (
     "UCTU",
 )
 _V4_EFFORTS = ("low", "high", "max")
+_BESIDE_TOKENS = [
+    "",
+    "",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "a",
+    "The",
+    "_",
+    "12",
+    "'s",
+    "\u0301",
+    "日本",
+    "😀",
+]
 
 Comparison = tuple[str, object, object]  # the case, the router's prompt and the publisher's
 
@@ -47,6 +67,9 @@ def main() -> int:
     for path in parser.parse_args().files:
         if not path.is_file():
             parser.error(f"{path} is not a file")
+        if path.name == "tokenizer.json":
+            failed |= not _check_kept_ids(path)
+            continue
         template, comparisons = (_mistral if path.suffix == ".json" else _deepseek)(path)
         cases = list(comparisons())
         faults = [_difference(*case) for case in cases if case[1] != case[2]]
@@ -59,6 +82,26 @@ def main() -> int:
             failed = True
             print("  FAILED:", fault[:400])
     return int(failed)
+
+
+def _check_kept_ids(path: Path) -> bool:
+    """On growing texts of this file's lines, added tokens, and halves of those."""
+    tokenizer, draw = Tokenizer.load(path.parent), random.Random(0)
+    lines, faults, count = Path(__file__).read_text().splitlines(keepends=True), [], 0
+    for _ in range(20):
+        tokens, text = draw.choices(list(tokenizer.added_tokens.values()), k=8), ""
+        recurring = Recurring(" ".join(tokens))
+        parts = [*tokens, *(token[: len(token) // 2] for token in tokens), *_BESIDE_TOKENS]
+        for _ in range(10):
+            text += "".join([*draw.choices(lines, k=12), *draw.choices(parts, k=12)])
+            kept = tokenizer.encode_packed(text, add_special_tokens=False, recurring=recurring)
+            whole, count = tokenizer.encode(text, add_special_tokens=False), count + 1
+            if kept.tolist() != whole:
+                faults.append(_difference(f"text {count}", kept.tolist(), whole))
+    print(f"{path}: {count - len(faults)} of {count} texts have the same ids")
+    for fault in faults[:3]:
+        print("  FAILED:", fault[:400])
+    return not faults
 
 
 def _chats() -> Iterator[tuple[str, list[Json], list[Json]]]:
