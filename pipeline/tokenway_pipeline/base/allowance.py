@@ -1,6 +1,7 @@
 """Lets work be tried on the event loop, and given up before it could hold the loop for long.
 
-What is slow in proportion to a text calls `spend` first. Outside a try, that does nothing.
+Each step that can be slow calls `spend` with an estimate of its time, which leans to the worst
+case. Outside a try, that does nothing.
 """
 
 from collections.abc import Callable
@@ -9,26 +10,27 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_chars_left: ContextVar[float | None] = ContextVar("chars_left", default=None)
+ALLOWED_MICROSECONDS = 20_000
+_left: ContextVar[float | None] = ContextVar("microseconds_left", default=None)
 
 
 class _Overspent(BaseException):
     """Like a cancellation, it is no failure, and must pass whatever handles those."""
 
 
-def try_within(chars: int, work: Callable[[], T]) -> T | None:
+def try_on_loop(work: Callable[..., T], *arguments: object) -> T | None:
     """None if the work was given up. It must be fit to be done again from the start."""
-    token = _chars_left.set(chars)
+    token = _left.set(ALLOWED_MICROSECONDS)
     try:
-        return work()
+        return work(*arguments)
     except _Overspent:
         return None
     finally:
-        _chars_left.reset(token)
+        _left.reset(token)
 
 
-def spend(chars: float) -> None:
-    if (left := _chars_left.get()) is not None:
-        if chars > left:
+def spend(microseconds: float) -> None:
+    if (left := _left.get()) is not None:
+        if microseconds > left:
             raise _Overspent
-        _chars_left.set(left - chars)
+        _left.set(left - microseconds)

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 
-from tokenway_pipeline.base.allowance import try_within
+from tokenway_pipeline.base.allowance import try_on_loop
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.ids import new_id
 from tokenway_pipeline.base.json import encode
@@ -35,7 +34,7 @@ from tokenway_pipeline.traffic import Ticket
 
 _QUICK_PROMPTS = 128
 _MODEST_BYTES, _MODEST_VALUES = 128 << 10, 4096
-_LEAST_HISTORY = 3  # a question, its answer and the next question
+_HISTORY_LENGTHS = range(3, 129)  # from a question, its answer and the next question on
 
 
 async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepared:
@@ -47,20 +46,8 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
         name = resolve_alias(fleet.catalog, name) or name
         await fleet.load_model(AllowedModels(request.tenant, fleet.catalog).find_pool(name))
     catalog = fleet.catalog
-    tokenizes = any(pool.model for pool in catalog.pools.values())
-    quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
-    payload = prepared = None
-    if len(request.body) + request.recalled_bytes <= quick_bytes:
-        payload = _decode(request, catalog)
-        if not _is_large_batch(request, payload):
-            prepared = _prepare(request, catalog, payload)
-    elif (history := request.dialect.history_field) and _is_modest(request):
-        payload = _decode(request, catalog)
-        if payload.count_items(history) >= _LEAST_HISTORY:
-            # Little of it is likely to be new, and then a thread would add a fifth to the cost.
-            work, payload = partial(_prepare, request, catalog, payload), None
-            prepared = try_within(Tokenizer.QUICK_NEW_CHARS, work)
-    if prepared is None:  # A long prompt, or many short ones, would hold up every other stream.
+    prepared, payload = _prepare_if_quick(request, catalog)
+    if prepared is None:  # It would hold up every other client's tokens.
         prepared = await asyncio.to_thread(_prepare, request, catalog, payload)
     watch.lap("preparation")
     if prepared.jobs:
@@ -73,6 +60,27 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
     return prepared
 
 
+def _prepare_if_quick(request: Request, catalog: Catalog) -> tuple[Prepared | None, Payload | None]:
+    """Or else the payload, if that has been decoded and is still untouched."""
+    tokenizes = any(pool.model for pool in catalog.pools.values())
+    quick_bytes = Tokenizer.QUICK_CHARS if tokenizes else request.dialect.quick_relay_bytes
+    history = None if request.recalled_bytes else request.dialect.history_field
+    if len(request.body) + request.recalled_bytes <= quick_bytes:
+        payload = _decode(request, catalog)
+        if _is_large_batch(request, payload):
+            return None, payload
+    elif history and _is_modest(request.body):
+        # Little of a history is new, and the hop to a thread would be much of what it costs.
+        payload = _decode(request, catalog)
+        if payload.count_items(history) not in _HISTORY_LENGTHS:
+            return None, payload
+    else:
+        return None, None
+    if history:
+        return try_on_loop(_prepare, request, catalog, payload), None
+    return _prepare(request, catalog, payload), None
+
+
 def _decode(request: Request, catalog: Catalog) -> Payload:
     payload, task = request.dialect.decode(request.body), request.dialect.task
     may_relay = any(pool.relay_workers for pool in catalog.pools.values())
@@ -81,11 +89,11 @@ def _decode(request: Request, catalog: Catalog) -> Payload:
     return payload
 
 
-def _is_modest(request: Request) -> bool:
-    """Whether all is quick but the work on its new text, which `try_within` bounds."""
-    if request.recalled_bytes or len(request.body) > _MODEST_BYTES:
+def _is_modest(body: bytes) -> bool:
+    """Whether it is quick to decode and to check. Each value but the first follows a comma."""
+    if len(body) > _MODEST_BYTES:
         return False
-    commas = np.count_nonzero(np.frombuffer(request.body, np.uint8) == ord(","))
+    commas = np.count_nonzero(np.frombuffer(body, np.uint8) == ord(","))
     return bool(commas <= _MODEST_VALUES)
 
 
@@ -147,7 +155,8 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
     _refuse_what_no_sample_gets(audit.needs, workers)
     loras = read_loras(payload.get("model"), payload.get("lora_path"), pool, workers)
     generation = dialect.read(body, audit)
-    target = Target(pool, model, request.routing_key(payload), loras, request.settings, over_http)
+    key, owner = request.routing_key(payload), request.tenant.owner if isolates else ""
+    target = Target(pool, model, key, loras, request.settings, over_http, owner)
     try:
         samples = make_samples(generation, target, audit, embeds=dialect.task is Task.EMBED)
         writer = dialect.writer(body, generation, model, request)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pydantic_core
 
+from tokenway_pipeline.base.allowance import spend
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.model.chat_template.habits import Habits
@@ -18,6 +19,7 @@ from tokenway_pipeline.preparation.conversation import Message, ToolCall
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_MICROSECONDS_PER_VALUE = 10  # for a template that writes each argument by itself
 # Not strict, since models write line breaks into strings.
 _decode_json = json.JSONDecoder(strict=False).decode
 # Takes an `image_url` part and its field, and gives the part for the template.
@@ -123,6 +125,7 @@ def _decode_arguments(text: str, audit: Audit) -> dict[str, Any]:
     field = "messages[].tool_calls[].function.arguments"
     if text.strip() in ("", "null"):
         return {}
+    spend(text.count(",") * _MICROSECONDS_PER_VALUE)
     try:
         arguments = _decode_json(text)
         if _SURROGATE_ESCAPE.search(text):

@@ -24,6 +24,7 @@ class Target(Record):
     loras: Loras = ()
     settings: RequestSettings = RequestSettings()
     over_http: bool = False  # whether HTTP workers get them too
+    cache_owner: str = ""  # the tenant, where each has caches of its own
 
     @property
     def workers(self) -> list[Worker]:

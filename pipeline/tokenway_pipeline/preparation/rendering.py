@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from tokenway_pipeline.base.allowance import spend
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.chat_template import ChatTemplate
@@ -34,6 +35,8 @@ def render_chat(
         raise FieldError(
             "messages", "the model has no chat template; start the router with --chat-template"
         )
+    parts = sum(1 + len(message.get("tool_calls") or ()) for message in chat.messages)
+    spend(parts * parts)  # Some templates go through the whole chat for each part of it.
     template = template.for_tools if offer.tools else template
     read_image = partial(images.read, template) if images else None
     messages = prepare_messages(chat.messages, template.habits, audit, read_image)

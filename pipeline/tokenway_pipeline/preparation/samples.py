@@ -116,13 +116,14 @@ def _read_raw(raw: RawPrompt, model: Model, recurring: Recurring | None = None) 
     )
 
 
-def _recurring(chat: ChatPrompt, generation: Generation, model: Model) -> Recurring | None:
+def _recurring(chat: ChatPrompt, generation: Generation, target: Target) -> Recurring | None:
     """A lone message repeats no history and no instructions, so it is spared the search."""
     conversation, fields = chat.conversation, generation.cache_fields
-    if model.chat_template is None or (len(conversation.messages) == 1 and not conversation.tools):
+    template = target.model.chat_template
+    if template is None or (len(conversation.messages) == 1 and not conversation.tools):
         return None
-    salt = repr((fields.cache_salt, fields.extra_key)) if fields else ""
-    return Recurring(model.chat_template.source, salt)
+    keys = fields and (fields.cache_salt, fields.extra_key)
+    return Recurring(template.source, salt=repr((target.cache_owner, keys)))
 
 
 def _prepare_chat(
@@ -147,7 +148,7 @@ def _prepare_chat(
     elif raw is None:
         text = render_within_context(conversation, offer, model, audit, images, chat.field)
         raw = RawPrompt(text, chat.field, conversation.add_special_tokens)
-        prompt = images.attach_to(_read_raw(raw, model, _recurring(chat, generation, model)))
+        prompt = images.attach_to(_read_raw(raw, model, _recurring(chat, generation, target)))
     else:
         prompt = _read_raw(raw, model)
     tail, parallel, constraint = read_prompt_tail(prompt, model), chat.parallel_tool_calls, None

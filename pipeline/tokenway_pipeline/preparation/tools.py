@@ -1,6 +1,5 @@
 """Reads which tools a request offers, and whether it demands a call."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +14,7 @@ from tokenway_pipeline.model.chat_template.tool_forms import ShownTools
 from tokenway_pipeline.model.formats import ReplyConstraint, Tool
 from tokenway_pipeline.preparation.conversation import Conversation
 
+_TRIAL_MICROSECONDS = 1000  # A new tool may have to be tried out in the template.
 KEPT_JSON_BYTES = 2 << 20
 _LEAST_JSON_BYTES = 1024  # What is kept for a list has some size, however short the list is.
 
@@ -40,7 +40,7 @@ class ToolList:
         if "tools" not in template.variables:
             return ShownTools(self._entries, ())
         if (shown := self._shown.get(template)) is None:
-            spend(math.inf)  # Each tool may have to be tried out in the template.
+            spend(len(self._entries) * _TRIAL_MICROSECONDS)
             shown = self._shown[template] = template.tool_forms.of_all(self._entries)
         return shown
 

@@ -15,10 +15,10 @@ from tests.pipeline.dialects.chat.support import (
     report,
     tokenizer_of,
 )
-from tests.support.clusters import CHAT
+from tests.support.clusters import CHAT, HELLO
+from tests.support.tenants import key_of, tenant_flags
 from tests.support.tiny_model import write_tiny_model
 from tokenway_pipeline.base.sized_cache import SizedCache
-from tokenway_pipeline.model.tokenizer import Tokenizer
 from tokenway_pipeline.model.tokenizer.tokenizer_json import JsonVocabulary
 from tokenway_pipeline.preparation import tools
 
@@ -61,7 +61,7 @@ def encoded(monkeypatch):
 @pytest.fixture
 async def agent(start, tmp_path, encoded):
     write_tiny_model(tmp_path, template=TEMPLATE, extra_special=MARKERS)
-    return await start(model=tmp_path, sim={"context_length": 100_000})
+    return await start(model=tmp_path, sim={"context_length": 200_000})
 
 
 @pytest.mark.parametrize("path", BODIES)
@@ -78,17 +78,38 @@ async def test_a_turn_encodes_what_it_adds_and_needs_a_thread_only_for_much(agen
         return counts
 
     [model_name] = agent.router.registry.pools
-    on_loop, on_thread = await send(history(20))
-    assert on_loop <= Tokenizer.QUICK_NEW_CHARS < 40_000 < on_loop + on_thread
+    assert sum(await send(history(20))) > 40_000
     on_loop, on_thread = await send(history(21))
     assert 2000 < on_loop < 2500
     assert not on_thread
-    on_loop, on_thread = await send(history(21, "a dog " * 7000))
+    on_loop, on_thread = await send(history(21, "a dog " * 14_000))
     assert not on_loop
-    assert 42_000 < on_thread < 43_000
+    assert 84_000 < on_thread < 85_000
     on_loop, on_thread = await send(history(21, "a, " * 4100))  # It could be as many values.
     assert not on_loop
     assert sum(await send(history(21), cache_salt="another")) > 42_000
+
+
+@pytest.mark.parametrize("isolates", [False, True])
+async def test_tenants_with_caches_of_their_own_share_no_ids(start, tmp_path, encoded, isolates):
+    model, flags = write_tiny_model(tmp_path), tenant_flags(tmp_path, a={}, b={})
+    cluster = await start(model=model, isolate_tenant_caches=isolates, **flags)
+    was_encoded = []
+    for tenant in "aba":
+        encoded.clear()
+        await cluster.whole(CHAT, {"messages": history(1), "max_tokens": 1}, **key_of(tenant))
+        was_encoded.append(bool(encoded))
+    assert was_encoded == [True, isolates, False]
+
+
+async def test_a_short_body_that_is_slow_to_render_leaves_the_loop(agent, encoded):
+    arguments = json.dumps({str(number): f"word {number}" for number in range(600)})
+    call = {"function": {"name": "f", "arguments": arguments}}
+    far_from_its_call = {"role": "assistant", "content": "a" * 17_000, "tool_calls": [call]}
+    for messages in HELLO * 200, [*HELLO, far_from_its_call, *HELLO]:
+        encoded.clear()
+        await agent.whole(CHAT, {"messages": messages, "max_tokens": 1})
+        assert {held for _, held in encoded} == {False}
 
 
 async def test_tools_that_python_finds_equal_are_told_apart(agent):

@@ -5,7 +5,6 @@ such as a dot in a tool's name or a call with no result.
 """
 
 import json
-import math
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -38,7 +37,7 @@ class MistralRenderer:
         self.sought_texts: list[str] = []
 
     def render(self, values: Json, most_tokens: int | None = None) -> str:
-        spend(math.inf)  # The library tokenizes the whole history anew.
+        spend(len(repr(values)) / 2)  # The library tokenizes the whole history anew.
         messages, before = [], ""
         for message in values["messages"]:
             if message["role"] == "system" and before in ("assistant", "tool"):

@@ -8,10 +8,12 @@ import json
 import re
 from collections.abc import Iterator
 
+from tokenway_pipeline.base.allowance import spend
 from tokenway_pipeline.model.chat_template.habits import Json
 
 _NEAR = 16_384  # A text is most often within so many characters of the one before it.
 _END = 160  # Of a text that is not there as written, so much of each end is looked for.
+_SEARCHED_PER_MICROSECOND = 500  # characters
 _ESCAPED = re.compile(r"""["'\\\x00-\x1f]+""")
 
 
@@ -66,5 +68,7 @@ def _find_changed(text: str, prompt: str, cursor: int) -> int:
                     break
                 end = found + len(piece)
             else:
+                spend((_NEAR + end - start) / _SEARCHED_PER_MICROSECOND)
                 return end
+            spend((len(prompt) - start) / _SEARCHED_PER_MICROSECOND)
     return -1

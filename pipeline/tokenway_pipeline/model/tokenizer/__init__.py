@@ -16,6 +16,8 @@ from tokenway_pipeline.model.tokenizer.tokenizer_json import COMPILES, JsonVocab
 
 T = TypeVar("T")
 
+_MICROSECONDS_PER_CHAR = 0.25 if COMPILES else 1
+
 
 class Vocabulary(Protocol):
     size: int
@@ -51,7 +53,7 @@ def _find_vocabulary(folder: Path) -> tuple[Path, Callable[[Path], Vocabulary]] 
 
 
 def _encode(vocabulary: Vocabulary, text: str, add_special_tokens: bool) -> PackedIds:
-    spend(len(text))
+    spend(len(text) * _MICROSECONDS_PER_CHAR)
     return vocabulary.encode(text, add_special_tokens)
 
 
@@ -74,8 +76,6 @@ class TokenTable(dict[int, T], Generic[T]):
 class Tokenizer:
     # Text up to this length is encoded in about a millisecond.
     QUICK_CHARS = 32_768 if COMPILES else 2_048
-    # What a turn may add to a kept history and still be encoded on the event loop.
-    QUICK_NEW_CHARS = max(QUICK_CHARS, 8_192)
 
     def __init__(
         self, vocabulary: Vocabulary, named_tokens: Mapping[str, str], eos_ids: set[int]
