@@ -34,8 +34,10 @@ def encode_request(request: EngineRequest) -> bytes:
         request.stream_interval,
         sampling.require_reasoning,
     )
-    message = pb.GenerateRequest.FromString(settings)
+    message = pb.GenerateRequest()
     message.request_id = request.id
+    # At 0, which is what unset means here, the engine would bypass its prefix cache.
+    message.logprob_start_len = -1
     if request.lora:
         message.lora_id = request.lora
     if request.dp_rank is not None:
@@ -58,7 +60,8 @@ def encode_request(request: EngineRequest) -> bytes:
         message.disaggregated_params.bootstrap_host = bootstrap.host
         message.disaggregated_params.bootstrap_port = bootstrap.port
         message.disaggregated_params.bootstrap_room = bootstrap.room
-    return b"".join([serialize_with_prompt(message, request.prompt_ids), *encode_options(request)])
+    own = serialize_with_prompt(message, request.prompt_ids)
+    return b"".join([settings, own, *encode_options(request)])
 
 
 def encode_embed_request(request: EngineRequest) -> bytes:
@@ -78,12 +81,10 @@ def _common_settings(
     stream_interval: int | None,
     require_reasoning: bool,
 ) -> bytes:
-    """Most requests share these, and parsing them is quicker than setting each."""
+    """Most requests share these. The worker's parser merges them with the rest of the message."""
     message = pb.GenerateRequest(
         stream=True,
         log_metrics=True,
-        # At 0, which is what unset means here, the engine would bypass its prefix cache.
-        logprob_start_len=-1,
         require_reasoning=require_reasoning,
         sampling_params=pb.SamplingParams(
             **dict(zip(_NUMBERS, numbers, strict=True)),
