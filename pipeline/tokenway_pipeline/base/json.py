@@ -1,10 +1,10 @@
 """Writes JSON, and server-sent events of it. A `LazyBytes` in a value holds JSON."""
 
-from binascii import b2a_base64
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
+from pybase64 import b64encode
 
 from tokenway_pipeline.base.lazy_bytes import LazyBytes, ReplyBytes, in_multiples
 
@@ -77,5 +77,4 @@ def _items(runs: Iterable[Sequence[object]]) -> Iterator[bytes]:
 
 
 def lazy_base64(pieces: Iterable[bytes]) -> LazyBytes:
-    text = (b2a_base64(piece, newline=False) for piece in in_multiples(pieces, 3))
-    return LazyBytes([b'"'], text, [b'"'])
+    return LazyBytes([b'"'], map(b64encode, in_multiples(pieces, 3)), [b'"'])

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, tee
 from typing import Any, TypeAlias, TypeVar
 
-PIECE_BYTES = 1 << 18
+# A multiple of 3 and of 4, so that a piece goes to and from base64 without being cut again.
+PIECE_BYTES = 255 << 10
 # Writing this many numbers takes a few milliseconds.
 PIECE_NUMBERS = 8192
 

@@ -1,12 +1,13 @@
 """Keeps a reply's base64 tensors apart from its JSON, so that the JSON is small to parse."""
 
 import re
-from binascii import a2b_base64, b2a_base64
+from binascii import a2b_base64
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 from msgspec import Raw
+from pybase64 import b64encode
 
 from tokenway_pipeline.base.errors import WorkerError
 from tokenway_pipeline.base.ids import new_id
@@ -103,5 +104,4 @@ def _encoded(parts: Parts) -> Iterator[bytes]:
         yield from parts[0][0].pieces
         return
     data = (chunk for tensor, skip in parts for chunk in tensor.decoded(skip))
-    for aligned in in_multiples(data, 3):
-        yield b2a_base64(aligned, newline=False)
+    yield from map(b64encode, in_multiples(data, 3))

@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
 from time import perf_counter
@@ -10,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from msgspec import Raw
+from pybase64 import b64encode
 
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.json import lazy_array, lazy_base64
