@@ -227,6 +227,7 @@ async def test_the_first_stored_format_is_read_and_continued(start, model, tmp_p
     logs = {
         "session:s": [header, turn],
         "session:rows": [header | {"id": "rows", "tensors": ["routed_experts"]}, turn],
+        "session:owned": [header | {"id": "owned", "tenant": "a"}, turn, turn | {"tenant": "a"}],
         "session-rows:n": [{"turn": "t", "tensors": {"routed_experts": rows}}],
         f"session-index:{expires // 86400:.0f}": [listing],
     }
@@ -242,6 +243,8 @@ async def test_the_first_stored_format_is_read_and_continued(start, model, tmp_p
     assert one["weight_versions"] == [{"version": "7", "start": 2, "end": 4}]
     assert rows_of(one).tolist() == [[1], [2], [3]]
     assert (await cluster.get("/sessions")).json["sessions"][0]["session_id"] == "s"
+    owned = (await cluster.get("/sessions/owned")).json
+    assert (owned["tenant"], len(owned["turns"])) == ("a", 1)
     assert "a later release" in (await cluster.get("/sessions/later")).text
 
     agent = Agent(cluster, "s")

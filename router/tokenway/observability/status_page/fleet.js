@@ -67,9 +67,11 @@ function show(figures) {
 async function poll() {
   let figures = null;
   let isLocked = false;
+  let hasNoKey = false;
   try {
     const response = await adminKey.fetch("status", { signal: AbortSignal.timeout(PATIENCE_MS) });
-    isLocked = response.status === 401;
+    hasNoKey = response.status === 403;
+    isLocked = hasNoKey || response.status === 401;
     if (response.ok) figures = { ...(await response.json()), time: performance.now() / 1000 };
   } catch {
     // Without figures, the page says below that the router is unreachable.
@@ -83,6 +85,7 @@ async function poll() {
     if (!isUnreachable) part.hidden = isLocked;
   }
   if (figures) show(figures);
+  else if (hasNoKey) showState("Closed without --admin-api-key", "warn");
   else showState(...(isLocked ? ["Locked", "warn"] : ["Unreachable", "bad"]));
 }
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 import grpc
 import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from playwright.async_api import expect
 
 from tests.router.api.grpc.support import generate
 from tests.support.routing import body
@@ -128,3 +129,10 @@ async def test_a_tenants_key_reaches_no_worker(start, tmp_path):
             await cluster.whole("/generate", {}, headers={"X-Api-Key": "k-a"})
         assert len(worker.headers) == 2
         assert "k-a" not in str(worker.headers)
+
+
+async def test_the_status_page_says_why_it_is_closed(start, page):
+    cluster = await start(count=0, tenant_api_keys=["a:k-a"])
+    await page.goto(cluster.url)
+    await expect(page.locator("#state")).to_contain_text("--admin-api-key", timeout=30_000)
+    await expect(page.locator("#unreachable")).to_be_hidden()
