@@ -1,5 +1,6 @@
 """Certificates, keys and authorities. They are held in memory, since the files can turn bad."""
 
+import errno
 import os
 import ssl
 from collections.abc import Callable, Iterator, Sequence
@@ -24,10 +25,12 @@ class KeyPair:
         pair = cls(chain, Path(key_path).read_bytes() if key_path else chain)
         try:
             pair.server_context()
-        except ssl.SSLError as error:
+        except OSError as error:
+            # Some faults of a file come as the pipe's "Illegal seek", which would mislead.
+            cause = "" if error.errno == errno.ESPIPE else f": {error}"
             files = " and ".join(filter(None, (cert_path, key_path)))
             needed = "a whole PEM certificate with its own key, unencrypted"
-            raise ValueError(f"{files} must hold {needed}: {error}") from None
+            raise ValueError(f"{files} must hold {needed}{cause}") from None
         return pair
 
     def server_context(self) -> ssl.SSLContext:

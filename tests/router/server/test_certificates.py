@@ -113,3 +113,12 @@ def test_a_file_that_cannot_be_used_is_named_at_the_start(tmp_path):
         RouterConfig(ca_cert_paths=[str(empty)]).check()
     with pytest.raises(ConfigError, match=r"--tls-cert-path.*empty\.pem must hold a whole PEM"):
         RouterConfig(server_cert_path=str(empty)).read_server_tls()
+
+
+@pytest.mark.parametrize("key", [b"", issue(NEW)["key"]], ids=["empty", "another's"])
+def test_a_wrong_key_is_explained(mount, key):
+    mount.update(cert=issue(OLD)["cert"], key=key)
+    config = RouterConfig(server_cert_path=str(mount / "cert"), server_key_path=str(mount / "key"))
+    with pytest.raises(ConfigError, match="certificate with its own key") as caught:
+        config.read_server_tls()
+    assert "seek" not in str(caught.value)

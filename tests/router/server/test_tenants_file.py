@@ -104,7 +104,7 @@ async def test_a_key_is_rotated_under_load_on_two_replicas(serve, store, workers
 
 async def test_a_key_is_rotated_under_load_on_two_processes_and_a_new_one_has_it(mount, workers):
     first, second = workers
-    mount.update(tenants=chat("old"), config=f"worker_urls: [{first.url}]")
+    mount.update(tenants=chat("old"), config=f"worker_urls: [{first.url}, grpc://127.0.0.1:1]")
     flags = ["--tenants-file", mount / "tenants", "--config", mount / "config"]
     options = {"stderr": subprocess.PIPE, "start_new_session": True}
     async with two_processes(*flags, "--admin-api-key", "admin", **options) as router:
@@ -120,8 +120,11 @@ async def test_a_key_is_rotated_under_load_on_two_processes_and_a_new_one_has_it
         await rotate_the_key(sides, workers, give)
         assert not any(has_ended(side.child) for side in sides)
 
-        mount.update(config=f"worker_urls: [{second.url}]")  # with no signal
-        await until_loaded(anyone, "config", mount / "config", processes=2)
+        await anyone.whole("/remove_worker", {"url": first.url}, headers=bearer("admin"))
+        for urls in [second.url], [second.url, first.url]:
+            mount.update(config=f"worker_urls: {urls}")
+            router.process.send_signal(signal.SIGHUP)
+            await until_loaded(anyone, "config", mount / "config", processes=2)
         good = await anyone.metric("tokenway_loaded_files")
         mount.update(tenants="- name: chat\n  keys: [hush, ", config="")
         for count in 1, 2:  # Only a signal has an unchanged file read again.
@@ -135,7 +138,7 @@ async def test_a_key_is_rotated_under_load_on_two_processes_and_a_new_one_has_it
         await until_serving(client, "new")
         assert await status(client, "old") == 401
         client.session.headers.update(bearer("admin"))
-        assert await listed(client) == [second.url]
+        assert await listed(client) == [second.url, first.url]
         assert await anyone.metric("tokenway_loaded_files") == good == 4
 
         router.process.terminate()
