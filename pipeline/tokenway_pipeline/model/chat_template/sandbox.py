@@ -1,22 +1,20 @@
 """The Jinja environment that transformers gives a chat template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
-from types import GeneratorType
+from types import BuiltinMethodType, GeneratorType
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tokenway_pipeline.model.files import ModelFileError
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length"})
 
 
 class _Fixed:
@@ -35,6 +33,14 @@ class FixedList(_Fixed, list[Any]):
 
 
 _DICTS = frozenset({dict, FixedDict})
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# By type, the attributes that the sandbox would allow after many checks.
+_HARMLESS: Mapping[type, Collection[str]] = {
+    str: {"startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"},
+    **dict.fromkeys(_DICTS, frozenset({"get", "items", "keys", "values"})),
+    LoopContext: {"first", "last", "index", "index0", "length", "previtem", "nextitem"},
+}
+_MISSING = object()
 
 
 class JinjaRenderer:
@@ -74,11 +80,24 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """The same rules, with a short way for what templates read for each message."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) in _DICTS and attribute not in _DICT_ATTRIBUTES:
+        kind = type(obj)
+        if kind in _DICTS and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_FACTS:
+        if attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
+        # A namespace holds only what the template itself was allowed to read.
+        if kind is Namespace and attribute[:1] != "_":
+            value = getattr(obj, attribute, _MISSING)
+            return self.undefined(obj=obj, name=attribute) if value is _MISSING else value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(obj) is not BuiltinMethodType or type(obj.__self__) not in _HARMLESS:
+            return super().call(context, obj, *args, **kwargs)
+        # Jinja adds these for the functions that take its context.
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return obj(*args, **kwargs)
 
 
 class _GenerationTag(jinja2.ext.Extension):
