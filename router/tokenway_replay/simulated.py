@@ -14,6 +14,7 @@ from tokenway.peers.bus import MessageBus
 from tokenway.peers.publisher import with_publisher
 from tokenway.peers.subscriber import PlacementSubscriber
 from tokenway.server.policies import make_selector
+from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
 from tokenway_pipeline.fleet import LiveFleet, Pool, Profile, Role, Worker
 from tokenway_pipeline.fleet.features import Feature
@@ -31,7 +32,7 @@ from tokenway_pipeline.traffic.usage import Usage
 from tokenway_replay.engine_model import EngineModel
 from tokenway_replay.results import Outcome, Result
 from tokenway_replay.settings import ReplaySettings
-from tokenway_replay.trace import Record, play, request_body
+from tokenway_replay.trace import Record, packed_prompt, play
 
 
 class _JumpingSelector(selectors.SelectSelector):
@@ -127,6 +128,13 @@ def as_job(body: bytes, pool: Pool) -> Job:
     return prepare_relay(request, Payload(body), pool).jobs[0]
 
 
+def _job_of(record: Record, block_size: int, pool: Pool) -> Job:
+    """Writing and reading its ids as JSON would take most of a replay's time."""
+    return replace(
+        as_job(b'{"input_ids": [0]}', pool), long_prompt=packed_prompt(record, block_size)
+    )
+
+
 def new_ticket(tenant: Tenant = DEFAULT_TENANT) -> Ticket:
     """Of a request that has been admitted, and that nobody observes."""
     traffic = Traffic(cast(Admission, None), cast(LiveFleet, None))
@@ -156,7 +164,7 @@ async def _replay(
 
     async def send(record: Record) -> Outcome:
         selector, pool = next(turns)
-        arrived, job = clock.time(), as_job(request_body(record, settings.block_size), pool)
+        arrived, job = clock.time(), _job_of(record, settings.block_size, pool)
         tenant = tenants.get(record.tenant or DEFAULT_TENANT.name, DEFAULT_TENANT)
         with new_ticket(tenant) as ticket, await selector.select(job, ticket, {}) as placement:
             [worker] = placement.workers

@@ -72,6 +72,12 @@ def request_body(record: Record, block_size: int, model: str | None = None) -> b
     return msgspec.json.encode(body | {"model": model} if model else body)
 
 
+def packed_prompt(record: Record, block_size: int) -> bytes:
+    """Ids with the same prefixes, of four bytes each."""
+    blocks = (shake_128(b"%d" % hash_id).digest(8) * block_size for hash_id in record.hash_ids)
+    return b"".join(block[: 4 * block_size] for block in blocks)[: 4 * record.input_length]
+
+
 @lru_cache(maxsize=16384)
 def _block(hash_id: int, length: int) -> bytes:
     """Its ids, with commas between. A shorter block is the start of a longer one."""

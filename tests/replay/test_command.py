@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tenants import tenant_flags
 from tokenway.cli import main
 from tokenway_replay.trace import read_trace
 
@@ -21,7 +22,7 @@ def write(tmp_path, *lines):
 
 def rows(output):
     """By name: hit rate, mean, p50, p90, p99, whole reply, balance."""
-    lines = output.replace(" s", "").replace("%", "").splitlines()[1:]
+    lines = output.replace(" s", "").replace("%", "").replace(",", "").splitlines()[1:]
     return {name: [float(f) for f in figures] for name, *figures in map(str.split, lines)}
 
 
@@ -60,6 +61,7 @@ def test_a_whole_number_may_be_written_as_a_float(tmp_path):
 
 
 WRONG = [{"input_length": 0}, {"input_length": 1100.5}, {"hash_ids": [1]}, {"timestamp": "inf"}]
+WRONG += [{"tenant": "a b"}, {"tenant": 1}]
 
 
 @pytest.mark.parametrize("bad", ["{", "[]", {"timestamp": 1}, *(GOOD | one for one in WRONG)])
@@ -103,3 +105,31 @@ def test_four_replicas_route_bursts_about_as_well_as_one_router(tmp_path, capsys
     far_apart = replay("--replicas", "4", "--replica-delay-seconds", "2")
     assert four[0] > one[0] - 2
     assert four[1] < 1.15 * one[1] < far_apart[1]
+
+
+def test_a_tenants_file_orders_the_lines_tenants_and_each_has_a_row(tmp_path, capsys):
+    lines = [
+        GOOD | {"hash_ids": [n, n + 100, n + 200], "timestamp": 10 * n, "tenant": name}
+        for n, name in enumerate(["batch"] * 30 + ["chat"])
+    ]
+    command = ["replay", write(tmp_path, *lines), "--policy", "cost", "--workers", "1"]
+    assert main(command) == 0
+    unordered = rows(capsys.readouterr().out)
+    file = tenant_flags(tmp_path, chat={"priority": "high"}, batch={})["tenants_file"]
+    assert main([*command, "--tenants-file", file]) == 0
+    assert rows(capsys.readouterr().out)["chat"][1] < 1 < 3 < unordered["chat"][1]
+    tenant_flags(tmp_path, chat={})
+    assert main([*command, "--tenants-file", file]) == 2
+    assert "does not list the trace's tenant batch" in capsys.readouterr().err
+
+
+async def test_a_live_replay_sends_each_tenants_key(start, tmp_path, capsys):
+    flags = tenant_flags(tmp_path, chat={}, batch={})
+    cluster = await start(sim={"vocab_size": 20_000, "protocol": "http"}, **flags)
+    trace = write(tmp_path, GOOD | {"tenant": "chat"}, GOOD | {"tenant": "batch"})
+    command = ["replay", trace, "--url", cluster.url, "--tenants-file", flags["tenants_file"]]
+    assert await asyncio.to_thread(main, command) == 0
+    assert list(rows(capsys.readouterr().out)) == [cluster.url, "batch", "chat"]
+    tenant_flags(tmp_path, chat={"keys": ["sha256:" + "0" * 64]}, batch={})
+    assert main(command) == 2
+    assert "chat has only hashed keys" in capsys.readouterr().err

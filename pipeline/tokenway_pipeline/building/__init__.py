@@ -10,6 +10,7 @@ from tokenway_pipeline.base.settings import TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
 from tokenway_pipeline.building.stops import worker_may_stop
 from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.ports.engine import Bootstrap, EngineRequest, Finish, LogprobOptions
 from tokenway_pipeline.ports.engine_http import RelayRequest
 from tokenway_pipeline.preparation.prepared import Relay, Sample
@@ -76,6 +77,9 @@ def build(
                 trace=trace,
                 images=sample.images,
                 cache_keys=sample.cache_keys,
+                priority=sample.priority
+                if sample.priority is not None and Feature.PRIORITY in worker.profile.features
+                else None,
             ),
         )
         for worker in placement.workers

@@ -158,7 +158,13 @@ class RetryLoop:
             self._follow_retraction(self.resumed_sink)
         if self._job.pool.weight_version is not None:
             await self._until_a_worker_has_the_weights()
-        placement = await selector.select(self._job, self._ticket, self._failed, self._failed_pairs)
+        placement = await selector.select(
+            self._job,
+            self._ticket,
+            self._failed,
+            self._failed_pairs,
+            is_stream=self._reply.is_stream,
+        )
         self._reply.placed(placement)
         self._watch.lap_selection(placement)
         if not needs_confirming(placement, self._failed_at):

@@ -43,7 +43,6 @@ class Profile:
     cache_tokens: int | None = None  # of each rank
     prefill_batch: int | None = None  # the tokens that it prefills in one step
     max_running: int | None = None  # the requests that each rank runs at once
-    takes_priority: bool = False  # whether it schedules by one that comes with token ids
     highest_priority_first: bool = False  # as SGLang does by default, and vLLM never
     embeds: bool = False  # whether it makes embeddings, and so generates nothing
     # What a request calls each LoRA adapter, by its name. None where LoRA is not turned on.

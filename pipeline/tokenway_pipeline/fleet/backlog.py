@@ -6,7 +6,7 @@ from typing import NamedTuple
 # Until first tokens have shown the real speed.
 _ASSUMED_TOKENS_PER_SECOND = 10_000.0
 # The time of a shorter prefill is mostly overhead.
-_FEWEST_TOKENS_TO_TIME = 1024
+FEWEST_TOKENS_TO_TIME = 1024
 _SAMPLES_TO_TRUST = 8
 _KEPT_PER_SAMPLE = 0.95
 
@@ -87,7 +87,7 @@ class Backlog:
                 self._timed = (now, charge.total)
                 return
             since, total = charge.placed, charge.total - charge.tokens
-        if charge.total - total >= _FEWEST_TOKENS_TO_TIME:
+        if charge.total - total >= FEWEST_TOKENS_TO_TIME:
             self._meter.add(charge.total - total, now - since)
             self._pool_meter.add(charge.total - total, now - since)
             self._timed = (now, charge.total)

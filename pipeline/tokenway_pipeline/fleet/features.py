@@ -30,6 +30,10 @@ class Feature(Enum):
         "--grpc-port, or under `tokenway worker --engine sglang`"
     )
     CACHE_KEYS = "an http:// worker, SGLang 1.0's --grpc-port, or a `tokenway worker`"
+    PRIORITY = (
+        "SGLang with --enable-priority-scheduling, over http://, on its --grpc-port "
+        "or under `tokenway worker`"
+    )
     PENALIZES_PROMPT = "a grpc:// vLLM worker, whose repetition penalty covers the prompt"
     LORA_PATH = "an SGLang worker, which looks up an adapter's name itself"
     SINGLE_HTTP = "a single http:// worker, not a pair"

@@ -121,6 +121,7 @@ class EngineRequest(Record):
     handoff: str | None = None  # for a leg that follows another: that one's `Finish.handoff`
     images: Sequence[Image] = ()
     cache_keys: CacheKeys | None = None
+    priority: int | None = None  # only for a worker that schedules by it
 
 
 @dataclass(slots=True)

@@ -28,6 +28,7 @@ from tokenway_pipeline.preparation.pools import (
     warn_of_stand_in,
 )
 from tokenway_pipeline.preparation.prepared import Prepared, Request, Sample
+from tokenway_pipeline.preparation.priority import for_samples, rank_of
 from tokenway_pipeline.preparation.salting import SALT_FLAG, salted
 from tokenway_pipeline.preparation.samples import make_samples
 from tokenway_pipeline.traffic import Ticket
@@ -159,6 +160,12 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
     target = Target(pool, model, key, loras, request.settings, over_http, owner)
     try:
         samples = make_samples(generation, target, audit, embeds=dialect.task is Task.EMBED)
+        if (given := payload.get("priority")) is not None:
+            rank, priority = (
+                rank_of(given, pool),
+                for_samples(given, request.tenant, workers, audit),
+            )
+            samples = [replace(sample, rank=rank, priority=priority) for sample in samples]
         writer = dialect.writer(body, generation, model, request)
         _refuse_what_no_sample_gets(audit.needs, workers)
     except FieldError as error:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tokenway_pipeline.fleet import Pool, Worker
+from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 
@@ -41,6 +42,6 @@ def for_samples(
         audit.warn(FIELD, "ignored, since it is not a 64-bit whole number")
     elif not may_pass_on(tenant, audit):
         return None
-    elif not all(worker.profile.takes_priority for worker in workers):
-        audit.warn(FIELD, _ONLY_IN_THE_ROUTER + "a worker takes none with token ids")
+    elif not all(Feature.PRIORITY in w.profile.features and not w.profile.embeds for w in workers):
+        audit.warn(FIELD, _ONLY_IN_THE_ROUTER + "a worker does not schedule by it")
     return priority

@@ -23,7 +23,7 @@ from tokenway_pipeline.selection.query import Query
 from tokenway_pipeline.selection.room import reservation, seconds_until_room
 from tokenway_pipeline.selection.standing import RecentPriorities
 from tokenway_pipeline.traffic import Ticket
-from tokenway_pipeline.traffic.queue import Claim
+from tokenway_pipeline.traffic.queue import LEVELS, Claim
 from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 
@@ -59,6 +59,8 @@ class Selector:
         ticket: Ticket,
         failed: Mapping[Worker, int],
         failed_pairs: Sequence[Pair] = (),
+        *,
+        is_stream: bool = True,
     ) -> Placement:
         """`failed` counts how often each worker has failed this job.
 
@@ -68,7 +70,10 @@ class Selector:
         query = Query(job, self.clock.time())
         if self.has_tenants or ticket.tenant.name != DEFAULT_TENANT.name:
             self.has_tenants = True
-            query.standing = self._priorities.note(job.pool, ticket.tenant, query.now)
+            level, tokens = LEVELS[ticket.tenant.priority], query.prompt_tokens
+            query.standing = self._priorities.note(
+                job.pool, level, tokens, query.now, is_stream=is_stream
+            )
         entries, decodes = candidates(job)
         likely = likeliest_entries(entries, decodes, failed, failed_pairs)
         while True:

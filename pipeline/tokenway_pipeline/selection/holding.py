@@ -8,7 +8,6 @@ import math
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from tokenway_pipeline.base.clock import Clock
@@ -48,8 +47,6 @@ class Waiter(NamedTuple):
 class _Line:
     moved_at: float
     queue: FairQueue[Waiter] = field(default_factory=FairQueue)
-    released: Turn[Waiter] | None = None  # The next one waits until this one has been charged.
-    timer: asyncio.Handle | None = None
 
 
 class Holding:
@@ -59,6 +56,8 @@ class Holding:
         # One for each set of workers, so that nobody waits behind a request for other workers.
         # Among tenants, there is also one for each worker, of those that it was chosen for.
         self._lines: dict[Hashable, _Line] = {}
+        self._released: Turn[Waiter] | None = None  # The next waits until this has been charged.
+        self._timer: asyncio.Handle | None = None
 
     @property
     def count(self) -> int:
@@ -69,7 +68,9 @@ class Holding:
         return has_line or seconds_until_prefill(workers, now) > 0
 
     def is_free(self, key: Hashable, until_room: UntilRoom) -> bool:
-        return key not in self._lines and not until_room(self._clock.time(), 1.0, False)
+        if self._released is not None or key in self._lines:
+            return False
+        return not until_room(self._clock.time(), 1.0, False)
 
     async def stagger(self, prefill_seconds: float) -> None:
         if self._among_peers:
@@ -84,20 +85,37 @@ class Holding:
         released = asyncio.get_running_loop().create_future()
         turn = line.queue.add(Waiter(released, until_room), claim, deadline)
         try:
-            self._advance(key)
+            if line.queue.first() is turn:
+                self.look_again()
             await released
             yield turn
         finally:
             if turn.is_waiting:
                 line.queue.remove(turn)
-            if line.released is turn:
-                line.released = None
-            self._advance(key)
+            if self._released is turn:
+                self._released = None
+            if not line.queue.count and self._lines.get(key) is line:
+                del self._lines[key]
+            self.look_again()
 
     def look_again(self) -> None:
-        """A worker's queue has become shorter."""
-        for key in list(self._lines):
-            self._advance(key)
+        """A worker may have room. The highest priority gets it, and then the stillest line."""
+        if self._released is not None or not self._lines:
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        firsts = [(line.queue.first(), line) for line in self._lines.values() if line.queue.count]
+        pause = _LONGEST_PAUSE
+        for first, line in sorted(firsts, key=lambda each: (each[0].level, each[1].moved_at)):
+            if first.waiter.released.cancelled():
+                continue  # It is about to leave, and then looks again.
+            if not (seconds := self._seconds_until_turn(line, first)):
+                line.queue.serve(first)
+                self._released, line.moved_at = first, self._clock.time()
+                first.waiter.released.set_result(None)
+                return
+            pause = min(pause, max(seconds, _SHORTEST_PAUSE))
+        self._timer = self._clock.call_later(pause, self.look_again)
 
     def _seconds_until_turn(self, line: _Line, first: Turn[Waiter]) -> float:
         now, factor, is_owed = self._clock.time(), 1.0, line.queue.is_owed(first)
@@ -105,22 +123,3 @@ class Holding:
             is_owed |= now - line.moved_at > _LONGEST_STANDSTILL_SECONDS
             factor += _BATCHES_FOR_URGENCY * math.asinh(now - first.due)
         return first.waiter.until_room(now, factor, is_owed)
-
-    def _advance(self, key: Hashable) -> None:
-        line = self._lines.get(key)
-        if line is None or line.released is not None:
-            return
-        if line.timer is not None:
-            line.timer.cancel()
-        queue = line.queue
-        while queue.count and (first := queue.first()).waiter.released.cancelled():
-            queue.remove(first)
-        if not queue.count:
-            del self._lines[key]
-        elif seconds := self._seconds_until_turn(line, first):
-            pause = min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            line.timer = self._clock.call_later(pause, partial(self._advance, key))
-        else:
-            queue.serve(first)
-            line.released, line.moved_at = first, self._clock.time()
-            first.waiter.released.set_result(None)

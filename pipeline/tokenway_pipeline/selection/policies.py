@@ -96,7 +96,7 @@ REQUEST_WEIGHT = 100
 # Requests beyond the mean cost their square, so that a popular prefix spreads to more workers.
 CROWDING_WEIGHT = 100
 # Where a lower priority keeps every worker busy, waiting for a cached prefix is seldom worth it.
-URGENT_UNCACHED_WEIGHT = 2
+URGENT_UNCACHED_WEIGHT = 4
 _FULL_WORKER_COST = 1e9
 
 
@@ -106,7 +106,7 @@ class Cost(Policy):
     def score(self, query: Query, workers: Sequence[Worker]) -> Sequence[float]:
         if workers[0].role is Role.DECODE:
             return [worker.kv_tokens for worker in workers]
-        if query.standing and query.standing.is_urgent:
+        if query.standing and query.standing.is_urgent(query.now):
             return _urgent_costs(query, workers)
         loads = [worker.load + worker.other_requests for worker in workers]
         mean = sum(loads) // len(loads)

@@ -7,19 +7,25 @@ needs more room than others, and leaves some.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from heapq import nsmallest
 
-from tokenway_pipeline.fleet import Role, Worker
+from tokenway_pipeline.fleet import Pool, Role, Worker
+from tokenway_pipeline.fleet.backlog import FEWEST_TOKENS_TO_TIME
 from tokenway_pipeline.selection.filters import candidates, likeliest
 from tokenway_pipeline.selection.query import Query
 
 # For a worker that does not say how much it prefills in one step.
 DEFAULT_BATCH_TOKENS = 4096
 # Enough that the engine does not stand idle while the next request travels.
-_YIELDING_BATCHES = 0.125
-# On a guessed speed, a worker could be thought full while it stands idle.
+_YIELDING_BATCHES = 1 / 16
+# On a guessed speed, which no first token corrects, a worker may be idle when it is thought full.
 _BATCHES_ON_A_GUESS = 8
 # The part of a worker's batch and memory that a yielding request leaves free.
 _HEADROOM = 1 / 16
+# How long a higher priority may have to wait for a worker, as a part of its usual prefill.
+_TOLERATED_WAIT = 0.4
+# A worker that is kept free may stand idle, which would cost a smaller pool too much.
+_FEWEST_TO_SPARE_ONE = 8
 
 
 def seconds_until_prefill(workers: Sequence[Worker], now: float, batches: float = 1.0) -> float:
@@ -69,20 +75,34 @@ def seconds_until_room(
         return 0.0
     if standing is None:
         return seconds_until_prefill(workers, now, factor) if is_measured else 0.0
-    yields, tokens = standing.yields and not is_owed, query.prompt_tokens
+    yields, tokens = standing.yields(now) and not is_owed, query.prompt_tokens
     headroom, batches = (_HEADROOM, _YIELDING_BATCHES) if yields else (0.0, 1.0)
-    can_decode = any(w.healthy and can_run(w, tokens, headroom) for w in decodes) or not any(
-        w.healthy for w in decodes
-    )
+    is_timed = is_measured or (standing.is_stream and tokens >= FEWEST_TOKENS_TO_TIME)
+    if not is_timed:
+        batches = 1.0 if standing.is_stream else _BATCHES_ON_A_GUESS
+    decodes = [worker for worker in decodes if worker.healthy]
+    can_decode = not decodes or any(can_run(worker, tokens, headroom) for worker in decodes)
     able = [
         worker
         for worker in workers
-        if chosen or not (worker.reserved and query.reserved_tokens(worker))
+        if chosen or not query.reserved_tokens(worker)
         if (can_decode if worker.role is Role.PREFILL else can_run(worker, tokens, headroom))
     ]
-    return seconds_until_prefill(
-        able, now, factor * (batches if is_measured else _BATCHES_ON_A_GUESS)
-    )
+    seconds = seconds_until_prefill(able, now, factor * batches)
+    if not seconds and yields and is_timed:
+        return _seconds_until_spare(job.pool, tokens, standing.higher_prompt_tokens(now), now)
+    return seconds
+
+
+def _seconds_until_spare(pool: Pool, tokens: int, higher_tokens: float, now: float) -> float:
+    """A long prefill must not take the last worker that a short, higher one could have soon."""
+    tolerated = _TOLERATED_WAIT * higher_tokens
+    if tokens <= tolerated:
+        return 0.0
+    ends = [w.backlog.busy_until for w in pool.workers if w.healthy and w.role is not Role.DECODE]
+    if len(ends) < _FEWEST_TO_SPARE_ONE:
+        return 0.0
+    return max(0.0, nsmallest(2, ends)[1] - now - tolerated / pool.prefill_speed.tokens_per_second)
 
 
 @contextmanager

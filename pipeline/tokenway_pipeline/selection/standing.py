@@ -2,30 +2,55 @@
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 
-from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.traffic.queue import LEVELS
-from tokenway_pipeline.traffic.tenants import Tenant
 
 # A priority counts as present for this long after its last request.
-_PRESENT_SECONDS = 300.0
+_PRESENT_SECONDS = 120.0
+_KEPT_PER_REQUEST = 0.95
 
 
-class Standing(Record):
+@dataclass(slots=True)
+class _Recent:
+    """The requests of one priority."""
+
+    last: float = -math.inf
+    prompt_tokens: float = 0.0  # a running mean
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
     level: int
-    yields: bool  # whether it leaves room for a higher priority
-    is_urgent: bool  # whether a lower priority may be keeping the workers busy
+    is_stream: bool  # whether its first token will show when its prefill has ended
+    recent: list[_Recent]  # by level
+
+    def yields(self, now: float) -> bool:
+        """The lowest always does: the others may come at any moment, or through another peer."""
+        return self.level == LEVELS["low"] or self.higher_prompt_tokens(now) < math.inf
+
+    def is_urgent(self, now: float) -> bool:
+        """Whether it comes first, and a lower priority may be keeping the workers busy."""
+        lower = self.recent[self.level + 1 :]
+        return any(each.last > now - _PRESENT_SECONDS for each in lower) and not self.yields(now)
+
+    def higher_prompt_tokens(self, now: float) -> float:
+        """The usual prompt of a higher priority. Infinity if none is present."""
+        higher = self.recent[: self.level]
+        present = [each.prompt_tokens for each in higher if each.last > now - _PRESENT_SECONDS]
+        return min(present, default=math.inf)
 
 
 class RecentPriorities:
     def __init__(self) -> None:
-        self._seen: dict[str, list[float]] = defaultdict(lambda: [-math.inf] * len(LEVELS))
+        self._by_pool: dict[str, list[_Recent]] = defaultdict(lambda: [_Recent() for _ in LEVELS])
 
-    def note(self, pool: Pool, tenant: Tenant, now: float) -> Standing:
-        """The lowest always yields: the others may come at any moment, or through another peer."""
-        seen, level = self._seen[pool.name], LEVELS[tenant.priority]
-        seen[level] = now
-        present = [time > now - _PRESENT_SECONDS for time in seen]
-        yields = tenant.priority == "low" or any(present[:level])
-        return Standing(level, yields, not yields and any(present[level + 1 :]))
+    def note(
+        self, pool: Pool, level: int, prompt_tokens: int, now: float, *, is_stream: bool
+    ) -> Standing:
+        recent = self._by_pool[pool.name]
+        own = recent[level]
+        kept = _KEPT_PER_REQUEST if own.prompt_tokens else 0.0
+        own.last, own.prompt_tokens = now, kept * own.prompt_tokens + (1 - kept) * prompt_tokens
+        return Standing(level, is_stream, recent)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("rid", "input_ids", "stream", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "bootstrap_host", "bootstrap_port", "bootstrap_room", "image_data", "extra_key", "cache_salt", "require_reasoning")
+    __slots__ = ("rid", "input_ids", "stream", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "bootstrap_host", "bootstrap_port", "bootstrap_room", "image_data", "extra_key", "priority", "cache_salt", "require_reasoning")
     RID_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Request(_message.Message):
     BOOTSTRAP_ROOM_FIELD_NUMBER: _ClassVar[int]
     IMAGE_DATA_FIELD_NUMBER: _ClassVar[int]
     EXTRA_KEY_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_REASONING_FIELD_NUMBER: _ClassVar[int]
     rid: OneString
@@ -36,9 +37,10 @@ class Request(_message.Message):
     bootstrap_room: OneNullableInt
     image_data: Media
     extra_key: OneString
+    priority: int
     cache_salt: OneString
     require_reasoning: bool
-    def __init__(self, rid: _Optional[_Union[OneString, _Mapping]] = ..., input_ids: _Optional[_Union[OneIds, _Mapping]] = ..., stream: _Optional[bool] = ..., sampling_params: _Optional[_Union[OneSampling, _Mapping]] = ..., return_logprob: _Optional[_Union[OneBool, _Mapping]] = ..., logprob_start_len: _Optional[_Union[OneInt, _Mapping]] = ..., top_logprobs_num: _Optional[_Union[OneInt, _Mapping]] = ..., token_ids_logprob: _Optional[_Union[OneIds, _Mapping]] = ..., bootstrap_host: _Optional[_Union[OneNullableString, _Mapping]] = ..., bootstrap_port: _Optional[_Union[OneNullableInt, _Mapping]] = ..., bootstrap_room: _Optional[_Union[OneNullableInt, _Mapping]] = ..., image_data: _Optional[_Union[Media, _Mapping]] = ..., extra_key: _Optional[_Union[OneString, _Mapping]] = ..., cache_salt: _Optional[_Union[OneString, _Mapping]] = ..., require_reasoning: _Optional[bool] = ...) -> None: ...
+    def __init__(self, rid: _Optional[_Union[OneString, _Mapping]] = ..., input_ids: _Optional[_Union[OneIds, _Mapping]] = ..., stream: _Optional[bool] = ..., sampling_params: _Optional[_Union[OneSampling, _Mapping]] = ..., return_logprob: _Optional[_Union[OneBool, _Mapping]] = ..., logprob_start_len: _Optional[_Union[OneInt, _Mapping]] = ..., top_logprobs_num: _Optional[_Union[OneInt, _Mapping]] = ..., token_ids_logprob: _Optional[_Union[OneIds, _Mapping]] = ..., bootstrap_host: _Optional[_Union[OneNullableString, _Mapping]] = ..., bootstrap_port: _Optional[_Union[OneNullableInt, _Mapping]] = ..., bootstrap_room: _Optional[_Union[OneNullableInt, _Mapping]] = ..., image_data: _Optional[_Union[Media, _Mapping]] = ..., extra_key: _Optional[_Union[OneString, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[_Union[OneString, _Mapping]] = ..., require_reasoning: _Optional[bool] = ...) -> None: ...
 
 class Media(_message.Message):
     __slots__ = ("many",)

@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&tokenway/protos/worker_extension.proto\x12\x12tokenway.worker.v1\"M\n\x12ModelInfoExtension\x12\x37\n\x0c\x61nnouncement\x18\xe8\x07 \x01(\x0b\x32 .tokenway.worker.v1.Announcement\">\n\x0c\x41nnouncement\x12.\n\tabilities\x18\x01 \x03(\x0e\x32\x1b.tokenway.worker.v1.Ability\"I\n\x18GenerateRequestExtension\x12-\n\x07options\x18\xe8\x07 \x01(\x0b\x32\x1b.tokenway.worker.v1.Options\"\xfb\x02\n\x07Options\x12\x11\n\x04seed\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12!\n\x14routed_experts_start\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12indexer_topk_start\x18\x03 \x01(\rH\x02\x88\x01\x01\x12 \n\x13hidden_states_start\x18\x04 \x01(\rH\x03\x88\x01\x01\x12;\n\rsampling_mask\x18\x05 \x01(\x0e\x32$.tokenway.worker.v1.SamplingMaskMode\x12\x19\n\x11outputs_via_store\x18\x06 \x01(\x08\x12\x12\n\nimage_urls\x18\x07 \x03(\t\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x11\n\textra_key\x18\t \x01(\t\x12\x13\n\x0bpiece_bytes\x18\n \x01(\rB\x07\n\x05_seedB\x17\n\x15_routed_experts_startB\x15\n\x13_indexer_topk_startB\x16\n\x14_hidden_states_start\"J\n\x19GenerateResponseExtension\x12-\n\x07outputs\x18\xe8\x07 \x01(\x0b\x32\x1b.tokenway.worker.v1.Outputs\"\xc7\x02\n\x07Outputs\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\x12\x38\n\x0esampling_masks\x18\x02 \x03(\x0b\x32 .tokenway.worker.v1.SamplingMask\x12\x30\n\x0erouted_experts\x18\x03 \x01(\x0b\x32\x18.tokenway.worker.v1.Rows\x12.\n\x0cindexer_topk\x18\x04 \x01(\x0b\x32\x18.tokenway.worker.v1.Rows\x12/\n\rhidden_states\x18\x05 \x01(\x0b\x32\x18.tokenway.worker.v1.Rows\x12\x1d\n\x15output_store_ref_json\x18\x06 \x01(\t\x12\x38\n\x0fweight_versions\x18\x07 \x03(\x0b\x32\x1f.tokenway.worker.v1.VersionSpan\":\n\x0bVersionSpan\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"3\n\x0cSamplingMask\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"2\n\x04Rows\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c*\xe6\x01\n\x07\x41\x62ility\x12\x17\n\x13\x41\x42ILITY_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x41\x42ILITY_SEED\x10\x01\x12\x1a\n\x16\x41\x42ILITY_ROUTED_EXPERTS\x10\x02\x12\x18\n\x14\x41\x42ILITY_INDEXER_TOPK\x10\x03\x12\x19\n\x15\x41\x42ILITY_SAMPLING_MASK\x10\x04\x12\x19\n\x15\x41\x42ILITY_HIDDEN_STATES\x10\x05\x12\x18\n\x14\x41\x42ILITY_OUTPUT_STORE\x10\x06\x12\x12\n\x0e\x41\x42ILITY_IMAGES\x10\x07\x12\x16\n\x12\x41\x42ILITY_CACHE_KEYS\x10\x08*o\n\x10SamplingMaskMode\x12\x1a\n\x16SAMPLING_MASK_MODE_OFF\x10\x00\x12\x1f\n\x1bSAMPLING_MASK_MODE_SELECTED\x10\x01\x12\x1e\n\x1aSAMPLING_MASK_MODE_SUPPORT\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&tokenway/protos/worker_extension.proto\x12\x12tokenway.worker.v1\"M\n\x12ModelInfoExtension\x12\x37\n\x0c\x61nnouncement\x18\xe8\x07 \x01(\x0b\x32 .tokenway.worker.v1.Announcement\">\n\x0c\x41nnouncement\x12.\n\tabilities\x18\x01 \x03(\x0e\x32\x1b.tokenway.worker.v1.Ability\"I\n\x18GenerateRequestExtension\x12-\n\x07options\x18\xe8\x07 \x01(\x0b\x32\x1b.tokenway.worker.v1.Options\"\x9f\x03\n\x07Options\x12\x11\n\x04seed\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12!\n\x14routed_experts_start\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12indexer_topk_start\x18\x03 \x01(\rH\x02\x88\x01\x01\x12 \n\x13hidden_states_start\x18\x04 \x01(\rH\x03\x88\x01\x01\x12;\n\rsampling_mask\x18\x05 \x01(\x0e\x32$.tokenway.worker.v1.SamplingMaskMode\x12\x19\n\x11outputs_via_store\x18\x06 \x01(\x08\x12\x12\n\nimage_urls\x18\x07 \x03(\t\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x11\n\textra_key\x18\t \x01(\t\x12\x13\n\x0bpiece_bytes\x18\n \x01(\r\x12\x15\n\x08priority\x18\x0b \x01(\x03H\x04\x88\x01\x01\x42\x07\n\x05_seedB\x17\n\x15_routed_experts_startB\x15\n\x13_indexer_topk_startB\x16\n\x14_hidden_states_startB\x0b\n\t_priority\"J\n\x19GenerateResponseExtension\x12-\n\x07outputs\x18\xe8\x07 \x01(\x0b\x32\x1b.tokenway.worker.v1.Outputs\"\xc7\x02\n\x07Outputs\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\x12\x38\n\x0esampling_masks\x18\x02 \x03(\x0b\x32 .tokenway.worker.v1.SamplingMask\x12\x30\n\x0erouted_experts\x18\x03 \x01(\x0b\x32\x18.tokenway.worker.v1.Rows\x12.\n\x0cindexer_topk\x18\x04 \x01(\x0b\x32\x18.tokenway.worker.v1.Rows\x12/\n\rhidden_states\x18\x05 \x01(\x0b\x32\x18.tokenway.worker.v1.Rows\x12\x1d\n\x15output_store_ref_json\x18\x06 \x01(\t\x12\x38\n\x0fweight_versions\x18\x07 \x03(\x0b\x32\x1f.tokenway.worker.v1.VersionSpan\":\n\x0bVersionSpan\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"3\n\x0cSamplingMask\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"2\n\x04Rows\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c*\xfc\x01\n\x07\x41\x62ility\x12\x17\n\x13\x41\x42ILITY_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x41\x42ILITY_SEED\x10\x01\x12\x1a\n\x16\x41\x42ILITY_ROUTED_EXPERTS\x10\x02\x12\x18\n\x14\x41\x42ILITY_INDEXER_TOPK\x10\x03\x12\x19\n\x15\x41\x42ILITY_SAMPLING_MASK\x10\x04\x12\x19\n\x15\x41\x42ILITY_HIDDEN_STATES\x10\x05\x12\x18\n\x14\x41\x42ILITY_OUTPUT_STORE\x10\x06\x12\x12\n\x0e\x41\x42ILITY_IMAGES\x10\x07\x12\x16\n\x12\x41\x42ILITY_CACHE_KEYS\x10\x08\x12\x14\n\x10\x41\x42ILITY_PRIORITY\x10\t*o\n\x10SamplingMaskMode\x12\x1a\n\x16SAMPLING_MASK_MODE_OFF\x10\x00\x12\x1f\n\x1bSAMPLING_MASK_MODE_SELECTED\x10\x01\x12\x1e\n\x1aSAMPLING_MASK_MODE_SUPPORT\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenway.protos.worker_extension_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ABILITY']._serialized_start=1234
-  _globals['_ABILITY']._serialized_end=1464
-  _globals['_SAMPLINGMASKMODE']._serialized_start=1466
-  _globals['_SAMPLINGMASKMODE']._serialized_end=1577
+  _globals['_ABILITY']._serialized_start=1270
+  _globals['_ABILITY']._serialized_end=1522
+  _globals['_SAMPLINGMASKMODE']._serialized_start=1524
+  _globals['_SAMPLINGMASKMODE']._serialized_end=1635
   _globals['_MODELINFOEXTENSION']._serialized_start=62
   _globals['_MODELINFOEXTENSION']._serialized_end=139
   _globals['_ANNOUNCEMENT']._serialized_start=141
@@ -42,15 +42,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATEREQUESTEXTENSION']._serialized_start=205
   _globals['_GENERATEREQUESTEXTENSION']._serialized_end=278
   _globals['_OPTIONS']._serialized_start=281
-  _globals['_OPTIONS']._serialized_end=660
-  _globals['_GENERATERESPONSEEXTENSION']._serialized_start=662
-  _globals['_GENERATERESPONSEEXTENSION']._serialized_end=736
-  _globals['_OUTPUTS']._serialized_start=739
-  _globals['_OUTPUTS']._serialized_end=1066
-  _globals['_VERSIONSPAN']._serialized_start=1068
-  _globals['_VERSIONSPAN']._serialized_end=1126
-  _globals['_SAMPLINGMASK']._serialized_start=1128
-  _globals['_SAMPLINGMASK']._serialized_end=1179
-  _globals['_ROWS']._serialized_start=1181
-  _globals['_ROWS']._serialized_end=1231
+  _globals['_OPTIONS']._serialized_end=696
+  _globals['_GENERATERESPONSEEXTENSION']._serialized_start=698
+  _globals['_GENERATERESPONSEEXTENSION']._serialized_end=772
+  _globals['_OUTPUTS']._serialized_start=775
+  _globals['_OUTPUTS']._serialized_end=1102
+  _globals['_VERSIONSPAN']._serialized_start=1104
+  _globals['_VERSIONSPAN']._serialized_end=1162
+  _globals['_SAMPLINGMASK']._serialized_start=1164
+  _globals['_SAMPLINGMASK']._serialized_end=1215
+  _globals['_ROWS']._serialized_start=1217
+  _globals['_ROWS']._serialized_end=1267
 # @@protoc_insertion_point(module_scope)

@@ -18,6 +18,7 @@ class Ability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ABILITY_OUTPUT_STORE: _ClassVar[Ability]
     ABILITY_IMAGES: _ClassVar[Ability]
     ABILITY_CACHE_KEYS: _ClassVar[Ability]
+    ABILITY_PRIORITY: _ClassVar[Ability]
 
 class SamplingMaskMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -33,6 +34,7 @@ ABILITY_HIDDEN_STATES: Ability
 ABILITY_OUTPUT_STORE: Ability
 ABILITY_IMAGES: Ability
 ABILITY_CACHE_KEYS: Ability
+ABILITY_PRIORITY: Ability
 SAMPLING_MASK_MODE_OFF: SamplingMaskMode
 SAMPLING_MASK_MODE_SELECTED: SamplingMaskMode
 SAMPLING_MASK_MODE_SUPPORT: SamplingMaskMode
@@ -56,7 +58,7 @@ class GenerateRequestExtension(_message.Message):
     def __init__(self, options: _Optional[_Union[Options, _Mapping]] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("seed", "routed_experts_start", "indexer_topk_start", "hidden_states_start", "sampling_mask", "outputs_via_store", "image_urls", "cache_salt", "extra_key", "piece_bytes")
+    __slots__ = ("seed", "routed_experts_start", "indexer_topk_start", "hidden_states_start", "sampling_mask", "outputs_via_store", "image_urls", "cache_salt", "extra_key", "piece_bytes", "priority")
     SEED_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_START_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_START_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +69,7 @@ class Options(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     EXTRA_KEY_FIELD_NUMBER: _ClassVar[int]
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     seed: int
     routed_experts_start: int
     indexer_topk_start: int
@@ -77,7 +80,8 @@ class Options(_message.Message):
     cache_salt: str
     extra_key: str
     piece_bytes: int
-    def __init__(self, seed: _Optional[int] = ..., routed_experts_start: _Optional[int] = ..., indexer_topk_start: _Optional[int] = ..., hidden_states_start: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., outputs_via_store: _Optional[bool] = ..., image_urls: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ..., extra_key: _Optional[str] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
+    priority: int
+    def __init__(self, seed: _Optional[int] = ..., routed_experts_start: _Optional[int] = ..., indexer_topk_start: _Optional[int] = ..., hidden_states_start: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., outputs_via_store: _Optional[bool] = ..., image_urls: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ..., extra_key: _Optional[str] = ..., piece_bytes: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class GenerateResponseExtension(_message.Message):
     __slots__ = ("outputs",)

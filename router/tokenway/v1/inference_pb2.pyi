@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "rid", "text", "input_ids", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs", "return_prompt_token_ids", "return_routed_experts", "routed_experts_start_len", "return_indexer_topk", "return_hidden_states", "return_sampling_mask", "sampling_logprobs_mode", "lora_path", "extra_json")
+    __slots__ = ("model", "rid", "text", "input_ids", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs", "return_prompt_token_ids", "return_routed_experts", "routed_experts_start_len", "return_indexer_topk", "return_hidden_states", "return_sampling_mask", "sampling_logprobs_mode", "lora_path", "priority", "extra_json")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     RID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class GenerateRequest(_message.Message):
     RETURN_SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_LOGPROBS_MODE_FIELD_NUMBER: _ClassVar[int]
     LORA_PATH_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     EXTRA_JSON_FIELD_NUMBER: _ClassVar[int]
     model: str
     rid: str
@@ -45,8 +46,9 @@ class GenerateRequest(_message.Message):
     return_sampling_mask: bool
     sampling_logprobs_mode: str
     lora_path: str
+    priority: int
     extra_json: str
-    def __init__(self, model: _Optional[str] = ..., rid: _Optional[str] = ..., text: _Optional[str] = ..., input_ids: _Optional[_Iterable[int]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., logprob_start_len: _Optional[int] = ..., top_logprobs_num: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_text_in_logprobs: _Optional[bool] = ..., return_prompt_token_ids: _Optional[bool] = ..., return_routed_experts: _Optional[bool] = ..., routed_experts_start_len: _Optional[int] = ..., return_indexer_topk: _Optional[bool] = ..., return_hidden_states: _Optional[str] = ..., return_sampling_mask: _Optional[bool] = ..., sampling_logprobs_mode: _Optional[str] = ..., lora_path: _Optional[str] = ..., extra_json: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., rid: _Optional[str] = ..., text: _Optional[str] = ..., input_ids: _Optional[_Iterable[int]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., logprob_start_len: _Optional[int] = ..., top_logprobs_num: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_text_in_logprobs: _Optional[bool] = ..., return_prompt_token_ids: _Optional[bool] = ..., return_routed_experts: _Optional[bool] = ..., routed_experts_start_len: _Optional[int] = ..., return_indexer_topk: _Optional[bool] = ..., return_hidden_states: _Optional[str] = ..., return_sampling_mask: _Optional[bool] = ..., sampling_logprobs_mode: _Optional[str] = ..., lora_path: _Optional[str] = ..., priority: _Optional[int] = ..., extra_json: _Optional[str] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
     __slots__ = ("max_new_tokens", "min_new_tokens", "n", "sampling_seed", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim", "skip_special_tokens", "json_schema", "regex", "ebnf", "extra_json")
@@ -102,7 +104,7 @@ class SamplingParams(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., n: _Optional[int] = ..., sampling_seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., no_stop_trim: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., extra_json: _Optional[str] = ...) -> None: ...
 
 class ChatRequest(_message.Message):
-    __slots__ = ("model", "rid", "messages", "input_ids", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs_json", "max_tokens", "min_tokens", "n", "seed", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim", "skip_special_tokens", "json_schema", "regex", "ebnf", "logprobs", "top_logprobs", "return_token_ids", "return_routed_experts", "routed_experts_start_len", "return_indexer_topk", "return_hidden_states", "return_sampling_mask", "sampling_logprobs_mode", "lora_path", "extra_json")
+    __slots__ = ("model", "rid", "messages", "input_ids", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs_json", "max_tokens", "min_tokens", "n", "seed", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim", "skip_special_tokens", "json_schema", "regex", "ebnf", "logprobs", "top_logprobs", "return_token_ids", "return_routed_experts", "routed_experts_start_len", "return_indexer_topk", "return_hidden_states", "return_sampling_mask", "sampling_logprobs_mode", "lora_path", "priority", "extra_json")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +151,7 @@ class ChatRequest(_message.Message):
     RETURN_SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_LOGPROBS_MODE_FIELD_NUMBER: _ClassVar[int]
     LORA_PATH_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     EXTRA_JSON_FIELD_NUMBER: _ClassVar[int]
     model: str
     rid: str
@@ -189,8 +192,9 @@ class ChatRequest(_message.Message):
     return_sampling_mask: bool
     sampling_logprobs_mode: str
     lora_path: str
+    priority: int
     extra_json: str
-    def __init__(self, model: _Optional[str] = ..., rid: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., input_ids: _Optional[_Iterable[int]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, _Mapping]] = ..., parallel_tool_calls: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., n: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., no_stop_trim: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ..., return_token_ids: _Optional[bool] = ..., return_routed_experts: _Optional[bool] = ..., routed_experts_start_len: _Optional[int] = ..., return_indexer_topk: _Optional[bool] = ..., return_hidden_states: _Optional[str] = ..., return_sampling_mask: _Optional[bool] = ..., sampling_logprobs_mode: _Optional[str] = ..., lora_path: _Optional[str] = ..., extra_json: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., rid: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., input_ids: _Optional[_Iterable[int]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, _Mapping]] = ..., parallel_tool_calls: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., n: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., no_stop_trim: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ..., return_token_ids: _Optional[bool] = ..., return_routed_experts: _Optional[bool] = ..., routed_experts_start_len: _Optional[int] = ..., return_indexer_topk: _Optional[bool] = ..., return_hidden_states: _Optional[str] = ..., return_sampling_mask: _Optional[bool] = ..., sampling_logprobs_mode: _Optional[str] = ..., lora_path: _Optional[str] = ..., priority: _Optional[int] = ..., extra_json: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "extra_json")

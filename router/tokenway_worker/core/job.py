@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
 RowKind = Literal["routed_experts", "indexer_topk", "hidden_states"]
-Ability = RowKind | Literal["seed", "sampling_mask", "output_store", "images", "cache_keys"]
+Ability = (
+    RowKind | Literal["seed", "sampling_mask", "output_store", "images", "cache_keys", "priority"]
+)
 MaskMode = Literal["selected", "support"]
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 
@@ -89,6 +91,7 @@ class Job:
     dp_rank: int | None
     require_reasoning: bool = False
     namespace: CacheNamespace = field(default_factory=CacheNamespace)
+    priority: int | None = None
     images: Sequence[str] = ()
     """URLs. `prompt` has a placeholder for each, which the engine expands."""
     unmodelled_fields: tuple[str, ...] = ()

@@ -247,6 +247,28 @@ async def test_the_flags_that_the_protocol_lacks_come_from_the_http_port(
     assert ("--sampling-defaults model" in caplog.text) == ("instance_id" in reported)
 
 
+@pytest.mark.parametrize("schedules", [True, False])
+async def test_a_priority_goes_only_to_a_server_that_schedules_by_it(start, tiny_model, schedules):
+    async def server_info(_):
+        flags = {
+            "enable_priority_scheduling": schedules,
+            "schedule_low_priority_values_first": True,
+        }
+        limits = {"max_running_requests": 64, "attn_dp_size": 2}
+        return web.json_response({"instance_id": replay.instance_id} | flags | limits)
+
+    cluster = await start(count=0, tokenizer_path=str(tiny_model))
+    app = web.Application()
+    app.router.add_get("/server_info", server_info)
+    async with replaying("incremental") as replay, TestServer(app) as http:
+        replay.set_http_port(http.port)
+        await join(cluster, replay)
+        await cluster.whole("/generate", replay.play("ids")["body"] | {"priority": -3})
+    assert replay.requests[0].priority == (-3 if schedules else 0)
+    profile = cluster.router.registry.members[0].worker.profile
+    assert (profile.max_running, profile.highest_priority_first) == (32, False)
+
+
 async def test_another_model_on_the_port_is_described_anew(served):
     cluster, replay = served
     [member] = cluster.router.registry.members

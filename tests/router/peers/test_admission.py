@@ -8,6 +8,7 @@ from tokenway_pipeline.base.errors import OverloadError
 from tokenway_pipeline.base.settings import AdmissionSettings
 from tokenway_pipeline.traffic.admission import Admission
 from tokenway_pipeline.traffic.queue import Claim
+from tokenway_pipeline.traffic.tenants import Tenant
 
 NOBODY = Mock()  # observes
 
@@ -54,3 +55,40 @@ async def test_a_wait_that_runs_out_and_a_dead_process_keep_no_place(counts):
             await slot.wait_to_enter(NOBODY, Claim())
     counts.clear(0)
     assert other.try_enter()
+
+
+async def join(admission, priority):
+    claim = Claim(Tenant(priority, priority))
+    task = asyncio.create_task(admission.wait_to_enter(NOBODY, claim))
+    await asyncio.sleep(0)
+    return task
+
+
+async def test_a_higher_priority_goes_first_from_any_process_but_not_for_ever(counts):
+    (one, other), order = two_processes(counts, most=1, queue_size=50), []
+
+    def served(admission, priority):
+        order.append(priority)
+        admission.leave()
+
+    assert one.try_enter()
+    tasks = []
+    for admission, priority in [(one, "low"), *[(other, "high")] * 25]:
+        tasks.append(await join(admission, priority))
+        tasks[-1].add_done_callback(lambda _, a=admission, p=priority: served(a, p))
+    one.leave()
+    await asyncio.gather(*tasks)
+    assert order.index("low") == 19
+
+
+async def test_a_full_queue_sheds_the_lowest_in_whichever_process(counts):
+    one, other = two_processes(counts, most=1, queue_size=1)
+    assert one.try_enter()
+    low, high, second_high = [
+        await join(*each) for each in [(one, "low"), (other, "high"), (other, "high")]
+    ]
+    for shed in low, second_high:
+        with pytest.raises(OverloadError, match="full"):
+            await shed
+    one.leave()
+    await high

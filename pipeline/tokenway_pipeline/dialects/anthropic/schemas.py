@@ -27,7 +27,7 @@ Json = dict[str, Any]
 Blocks = Annotated[list[Json], Field(fail_fast=True)]
 _KEEPS_ALL = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}  # Claude Code's
 _INERT = frozenset(
-    {"cache_control", "metadata", "service_tier", "speed", "betas"}
+    {"cache_control", "metadata", "service_tier", "speed", "betas", "priority"}
     | {"billing_policy", "fallback_credit_token", "user_profile_id", "workspace_id"}
 )
 

@@ -64,8 +64,8 @@ class EmbeddingRequest(ModelFields):
         **vllm(add_generation_prompt=False, continue_final_message=False),
         **vllm("mm_processor_kwargs", "media_io_kwargs"),
     }
-    IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset({"priority", "request_id"})
-    INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"user"})
+    IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset({"request_id"})
+    INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"user", "priority"})
 
 
 class EmbeddingsRelay(RelayRules):

@@ -97,13 +97,13 @@ class OpenAIRequest(ModelFields, CacheFields, SamplingFields, TrainerFields):
         **no_engine("structural_tag", "guided_whitespace_pattern"),
     }
     IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset(
-        {"priority", "session_id", "request_id", "custom_labels", "stream_interval"}
+        {"session_id", "request_id", "custom_labels", "stream_interval"}
         | {"prediction", "prompt_cache_options", "prompt_cache_retention"}
         | {"guided_decoding_backend", "mm_payload", "return_mm_kwargs", "return_token_offsets"}
     )
     INERT_FIELDS: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-        | {"spaces_between_special_tokens"}
+        | {"spaces_between_special_tokens", "priority"}
     )
 
     @classmethod

@@ -83,12 +83,12 @@ class ResponsesRequest(ModelFields, SamplingFields, CacheFields):
         **no_engine("reasoning_effort"),
     }
     IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset(
-        {"priority", "request_id", "prompt_cache_options", "prompt_cache_retention"}
+        {"request_id", "prompt_cache_options", "prompt_cache_retention"}
         | {"session_id", "mm_payload", "return_mm_kwargs"}
         | {"access_programs", "image", "storage_routing"}
     )
     INERT_FIELDS: ClassVar[frozenset[str]] = frozenset(
-        {"client_metadata", "service_tier", "stream_options"}
+        {"client_metadata", "service_tier", "stream_options", "priority"}
     )
 
 

@@ -72,12 +72,12 @@ class GenerateRequest(ModelFields, CacheFields, TrainerFields):
         **sglang("bootstrap_pair_key", "decode_tp_size", need_wait_for_mm_inputs=False),
     }
     IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset(
-        {"priority", "session_id", "conversation_id", "routing_key", "kv_hints"}
+        {"session_id", "conversation_id", "routing_key", "kv_hints"}
         | {"log_metrics", "no_logs", "custom_labels", "external_trace_header"}
         | {"received_time", "http_worker_ipc"}
         | {"modalities", "mm_hashes", "mm_content_hashes", "mm_routing_labels"}
     )
-    INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"user", "metadata", "store"})
+    INERT_FIELDS: ClassVar[frozenset[str]] = frozenset({"user", "metadata", "store", "priority"})
 
     @classmethod
     def for_http_worker(cls, read: Reader) -> dict[str, Any]:

@@ -72,13 +72,15 @@ class SglangApiAdapter:
             },
             role=settings.role({"disaggregation_mode": server.disaggregation_mode}),
             profile=Profile(
-                features=features | _FEATURES,
+                features=features | _FEATURES | settings.priority_features(flags),
                 weight_version=version,
                 context_length=self._context_length,
                 max_prompt_length=positive(size - settings.PROMPT_MARGIN),
                 bootstrap_port=server.deployment_info.disaggregation_bootstrap_port or None,
                 cache_tokens=server.max_total_num_tokens or None,
                 prefill_batch=positive(flags.get("chunked_prefill_size")),
+                max_running=settings.max_running(flags),
+                highest_priority_first=settings.highest_priority_first(flags),
             ),
             chat_defaults_in_files=settings.MODEL_DEFAULTS if uses_files else (),
         )

@@ -177,6 +177,8 @@ def encode_request(request: EngineRequest, context_length: int | None) -> bytes:
         message.bootstrap_host.value.one = bootstrap.host
         message.bootstrap_port.value.one = bootstrap.port
         message.bootstrap_room.value.one = bootstrap.room
+    if request.priority is not None:
+        message.priority = request.priority
     if keys := request.cache_keys:
         if keys.cache_salt:
             message.cache_salt.one = keys.cache_salt

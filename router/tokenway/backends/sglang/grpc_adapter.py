@@ -79,6 +79,8 @@ class SglangGrpcAdapter(SmgAdapter):
                 dp_size=settings.dp_ranks(args),
                 cache_tokens=settings.cache_tokens(args),
                 prefill_batch=positive(args.get("chunked_prefill_size")),
+                max_running=settings.max_running(args),
+                highest_priority_first=settings.highest_priority_first(args),
                 loras=await self._loras(args) if settings.takes_loras(args) else None,
             ),
         )

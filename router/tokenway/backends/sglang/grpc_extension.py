@@ -21,6 +21,7 @@ _FEATURES = {
     ext.ABILITY_OUTPUT_STORE: Feature.OUTPUT_STORE,
     ext.ABILITY_IMAGES: Feature.IMAGES,
     ext.ABILITY_CACHE_KEYS: Feature.CACHE_KEYS,
+    ext.ABILITY_PRIORITY: Feature.PRIORITY,
 }
 _IMAGE_URLS = (
     ext.GenerateRequestExtension.OPTIONS_FIELD_NUMBER,
@@ -44,7 +45,13 @@ def read_announcement(model_info: bytes) -> frozenset[Feature] | None:
 def encode_options(request: EngineRequest) -> list[bytes]:
     """Empty unless something is asked for, so that a stock worker gets a stock message."""
     extras, seed, keys = request.extras, request.sampling.seed, request.cache_keys
-    if extras is None and seed is None and keys is None and not request.images:
+    if (
+        extras is None
+        and seed is None
+        and keys is None
+        and request.priority is None
+        and not request.images
+    ):
         return []
     options = ext.Options(seed=seed)
     if extras is not None:
@@ -58,6 +65,8 @@ def encode_options(request: EngineRequest) -> list[bytes]:
             outputs_via_store=extras.via_store,
             piece_bytes=PIECE_BYTES if extras.has_rows else 0,
         )
+    if request.priority is not None:
+        options.priority = request.priority
     if keys is not None:
         options.cache_salt, options.extra_key = keys.cache_salt, keys.extra_key
     parts = [ext.GenerateRequestExtension(options=options).SerializeToString()]

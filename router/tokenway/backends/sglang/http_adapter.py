@@ -74,7 +74,7 @@ class SglangHttpAdapter:
             chat_defaults_in_files=settings.MODEL_DEFAULTS if uses_files else (),
             role=settings.role(args),
             profile=Profile(
-                features=_FEATURES | _tokenizer_features(args),
+                features=_FEATURES | _tokenizer_features(args) | settings.priority_features(args),
                 # Any server that is not recognized is taken for SGLang, and has no path to give.
                 takes_samples=is_generation and bool(path),
                 pairing="sglang http",
@@ -86,6 +86,8 @@ class SglangHttpAdapter:
                 dp_size=settings.dp_ranks(args),
                 cache_tokens=settings.cache_tokens(args),
                 prefill_batch=positive(args.get("chunked_prefill_size")),
+                max_running=settings.max_running(args),
+                highest_priority_first=settings.highest_priority_first(args),
                 loras=await self._loras() if settings.takes_loras(args) else None,
             ),
         )

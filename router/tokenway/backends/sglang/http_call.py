@@ -301,6 +301,8 @@ def _encode_request(request: EngineRequest, context_length: int | None) -> bytes
             "return_sampling_mask": extras.sampling_mask is not None,
             "sampling_logprobs_mode": extras.sampling_mask == "support" and "support",
         }
+    if request.priority is not None:
+        body["priority"] = request.priority
     if keys := request.cache_keys:
         optional |= {"cache_salt": keys.cache_salt, "extra_key": keys.extra_key}
     if pair := request.bootstrap:

@@ -42,6 +42,23 @@ def dp_ranks(server_args: Mapping[str, Any]) -> int:
     return replicas * (positive(server_args.get("attn_dp_size")) or 1)
 
 
+def max_running(server_args: Mapping[str, Any]) -> int | None:
+    """For each rank: what the scheduler has settled on, or else the operator's limit."""
+    match server_args.get("internal_states"):
+        case [{"effective_max_running_requests_per_dp": settled}, *_]:
+            return positive(settled)
+    limit = positive(server_args.get("max_running_requests"))
+    return limit and max(1, limit // (positive(server_args.get("attn_dp_size")) or 1))
+
+
+def priority_features(server_args: Mapping[str, Any]) -> set[Feature]:
+    return {Feature.PRIORITY} if server_args.get("enable_priority_scheduling") else set()
+
+
+def highest_priority_first(server_args: Mapping[str, Any]) -> bool:
+    return not server_args.get("schedule_low_priority_values_first")
+
+
 def role(server_args: Mapping[str, Any]) -> Role:
     mode = server_args.get("disaggregation_mode")
     return Role(mode) if mode in ("prefill", "decode") else Role.REGULAR

@@ -22,15 +22,15 @@ class SharedCounts:
     def __init__(self, descriptor: int, processes: int) -> None:
         self.descriptor = descriptor
         common = 2 + len(LEVELS)
-        size = 8 * (common + 5 * processes)
+        size = 8 * (common + 6 * processes)
         os.ftruncate(descriptor, size)
         numbers = memoryview(mmap.mmap(descriptor, size)).cast("d")
         self.bucket = numbers[:2]  # the rate limit's allowance, and when it was refilled
         self.admitted = numbers[2:common]  # from the queues, by level
-        # For each process. The last three are about the first and the last of its queue.
-        self.active, self.queued, self.first_level, self.first_since, self.last_level = (
-            numbers[common + column :: 5] for column in range(5)
-        )
+        columns = [numbers[common + column :: 6] for column in range(6)]  # a row for each process
+        self.active, self.queued, self.last_level = columns[:3]
+        # Of its queue's first. It is owed a place when the higher levels' `admitted` reach that.
+        self.first_level, self.first_since, self.first_owed_at = columns[3:]
 
     def __enter__(self) -> None:
         fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
@@ -44,7 +44,14 @@ class SharedCounts:
 
     def clear_queue(self, slot: int) -> None:
         self.queued[slot], self.last_level[slot] = 0, -1
-        self.first_level[slot] = self.first_since[slot] = math.inf
+        self.first_level[slot] = len(LEVELS)
+        self.first_since[slot] = self.first_owed_at[slot] = math.inf
+
+    def urgency(self, slot: int) -> tuple[int, float]:
+        """Of that process's first. The lowest gets the next place."""
+        level = int(self.first_level[slot])
+        is_owed = sum(self.admitted[:level]) >= self.first_owed_at[slot]
+        return -1 if is_owed else level, self.first_since[slot]
 
 
 @contextmanager
@@ -74,8 +81,10 @@ class SharedCounter:
         with counts:
             if queue.count:
                 self._publish_first(queue)
-            own = counts.first_level[slot], counts.first_since[slot]
-            ahead = sum(map(own.__gt__, zip(counts.first_level, counts.first_since, strict=True)))
+            ahead = 0
+            if any(counts.queued):
+                own = counts.urgency(slot)
+                ahead = sum(counts.urgency(other) < own for other in range(len(counts.queued)))
             if sum(counts.active) + ahead >= self._settings.max_concurrent:
                 return False
             if rate and not take_from_bucket(counts.bucket, rate, ahead):
@@ -109,10 +118,8 @@ class SharedCounter:
         return _POLL_SECONDS
 
     def _publish_first(self, queue: Queue) -> None:
-        """One that higher priorities have passed for long enough, in any process, comes first."""
-        counts, first = self._counts, queue.first()
+        counts, first, slot = self._counts, queue.first(), self._slot
         before = self._admitted_before = self._admitted_before or list(counts.admitted)
-        passed_by = sum(counts.admitted[: first.level]) - sum(before[: first.level])
-        is_owed = queue.is_owed(first) or passed_by >= OWED_ONE_IN - 1
-        counts.first_level[self._slot] = -1 if is_owed else first.level
-        counts.first_since[self._slot] = first.due
+        owed_at = 0 if queue.is_owed(first) else sum(before[: first.level]) + OWED_ONE_IN - 1
+        counts.first_level[slot], counts.first_since[slot] = first.level, first.due
+        counts.first_owed_at[slot] = owed_at

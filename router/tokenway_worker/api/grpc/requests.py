@@ -66,6 +66,7 @@ def read_job(request: pb.GenerateRequest, settings: WorkerSettings, card: ModelC
             options.cache_salt or None,
             options.extra_key or None,
         ),
+        priority=options.priority if options.HasField("priority") else None,
         images=options.image_urls[:],
     )
 

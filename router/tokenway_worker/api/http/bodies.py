@@ -73,6 +73,7 @@ class SharedFields(Struct, kw_only=True):
     bootstrap_port: int | list[int | None] | None = None
     bootstrap_room: int | list[int | None] | None = None
     routed_dp_rank: int | None = None
+    priority: int | None = None
     lora_path: str | list[str | None] | None = None
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None

@@ -51,6 +51,7 @@ def make_job(spec: SampleSpec, worker: Worker) -> Job:
         constraint=_constraint(params),
         dp_rank=body.routed_dp_rank,
         namespace=CacheNamespace(*map(spec.own, (body.lora_path, body.cache_salt, body.extra_key))),
+        priority=body.priority,
         unmodelled_fields=(*unmodelled, "stop_regex") if params.stop_regex else unmodelled,
     )
 

@@ -32,6 +32,7 @@ _PUBLIC_SETTINGS = (
     "load_balance_method",
     "max_running_requests",
     "page_size",
+    "schedule_low_priority_values_first",
     "tp_size",
     "weight_version",
 )
@@ -74,6 +75,7 @@ class SglangEngine:
             # Without a processor, the engine takes an image and ignores it.
             "images": manager.mm_processor is not None,
             "cache_keys": True,
+            "priority": setting(manager, "enable_priority_scheduling"),
         }
         self.abilities: frozenset[Ability] = frozenset([*row_shapes, *filter(has.get, has)])
 

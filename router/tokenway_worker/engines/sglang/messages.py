@@ -107,6 +107,8 @@ def request_fields(job: Job) -> dict[str, Any]:
         "sampling_logprobs_mode": job.extras.sampling_mask,
         **job.namespace._asdict(),
     }
+    if job.priority is not None:
+        fields["priority"] = job.priority
     if wanted := job.logprobs:
         fields |= {
             "return_logprob": True,

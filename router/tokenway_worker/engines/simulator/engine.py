@@ -101,6 +101,7 @@ class Simulator:
         has: dict[Ability, bool] = {
             "output_store": self.store is not None,
             "images": self._placeholder is not None,
+            "priority": settings.enable_priority_scheduling,
         }
         self.abilities = _ABILITIES.union(filter(has.get, has))
         self.dp_size = settings.dp_size
@@ -111,6 +112,8 @@ class Simulator:
             "load_format": "dummy",  # SGLang's name for weights that come from no file
             "page_size": settings.page_size,
             "max_total_tokens": settings.max_total_tokens,
+            "max_running_requests": settings.max_running_requests,
+            "enable_priority_scheduling": settings.enable_priority_scheduling,
             "load_balance_method": settings.load_balance_method,
             "enable_lora": bool(settings.lora_paths) or None,
             "lora_paths": settings.lora_paths or None,

@@ -7,7 +7,8 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle, takewhile
+from heapq import heappop, heappush
+from itertools import count, cycle, takewhile
 from time import monotonic
 
 import numpy as np
@@ -27,22 +28,67 @@ Advance = Callable[[int], bool]
 
 
 class PrefillQueue:
-    """Prefills one prompt at a time, in order of arrival."""
+    """Prefills one prompt at a time, by priority and then in order of arrival."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
+        self._numbers = count()
+        self._is_busy = False
         self._free_at = 0.0
 
-    async def run(self, seconds: Callable[[], float]) -> None:
+    async def run(self, seconds: Callable[[], float], priority: float, place: "BatchPlace") -> None:
         """`seconds` is asked when the turn comes, since earlier prompts change what is cached."""
-        arrival = monotonic()
-        async with self._turn:
-            end = max(arrival, self._free_at) + seconds()
-            try:
-                if (remaining := end - monotonic()) > 0:
-                    await asyncio.sleep(remaining)
-            finally:
-                self._free_at = min(end, monotonic())
+        start = monotonic()
+        if self._is_busy:
+            await self._wait_for_turn(priority)
+        self._is_busy, end = True, self._free_at
+        try:
+            if await place.take():
+                start = monotonic()
+            end = max(start, self._free_at) + seconds()
+            if (remaining := end - monotonic()) > 0:
+                await asyncio.sleep(remaining)
+        finally:
+            self._free_at = min(end, monotonic())
+            self._pass_turn_on()
+
+    async def _wait_for_turn(self, priority: float) -> None:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        heappush(self._waiting, (-priority, next(self._numbers), turn))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._pass_turn_on()
+            raise
+
+    def _pass_turn_on(self) -> None:
+        while self._waiting:
+            if not (turn := heappop(self._waiting)[2]).cancelled():
+                turn.set_result(None)
+                return
+        self._is_busy = False
+
+
+class BatchPlace:
+    """One request's place among those that a rank may run at once."""
+
+    def __init__(self, places: asyncio.Semaphore | None) -> None:
+        self._places = places
+        self._is_taken = False
+
+    async def take(self) -> bool:
+        """Whether it had to wait."""
+        if self._places is None or self._is_taken:
+            return False
+        must_wait = self._places.locked()
+        self._is_taken = await self._places.acquire()
+        return must_wait
+
+    def free(self) -> None:
+        if self._places is not None and self._is_taken:
+            self._is_taken = False
+            self._places.release()
 
 
 class DecodeBatch:
@@ -130,6 +176,8 @@ class Rank:
         publish = partial(events.publish, number) if events else None
         self.cache = PrefixCache(settings.page_size, settings.max_total_tokens, publish)
         self.prefill_queue = PrefillQueue()
+        most = settings.max_running_requests
+        self.batch_places = asyncio.Semaphore(most) if most else None
         self.batch = DecodeBatch(settings.step_seconds)
 
 

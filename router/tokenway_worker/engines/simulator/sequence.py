@@ -1,6 +1,7 @@
 """One request inside the simulator."""
 
 import asyncio
+import math
 
 import numpy as np
 from grpc import StatusCode
@@ -16,7 +17,7 @@ from tokenway_worker.engines.simulator.model import (
     prefix_hashes,
     roll,
 )
-from tokenway_worker.engines.simulator.ranks import DecodeBatch, Rank
+from tokenway_worker.engines.simulator.ranks import BatchPlace, DecodeBatch, Rank
 from tokenway_worker.engines.simulator.settings import Fault, SimulatorSettings
 from tokenway_worker.errors import RequestError, SimulatedCrash, SimulatedTruncation
 
@@ -40,6 +41,7 @@ class SimulatedSequence:
         self._job = generation.job
         self._rank = rank
         self._batch = batch
+        self._place = BatchPlace(rank.batch_places)
         self._script = script
         self._fault = fault
         self._lora = lora = self._job.namespace.lora_path
@@ -57,7 +59,9 @@ class SimulatedSequence:
             generation.on_halt = self._lose_last_logprob
 
     async def prefill(self) -> Prefilled:
-        await self._rank.prefill_queue.run(self._start_prefill)
+        given = self._job.priority if self._settings.enable_priority_scheduling else None
+        priority = -math.inf if given is None else given
+        await self._rank.prefill_queue.run(self._start_prefill, priority, self._place)
         self._rank.cache.add(self._job.prompt, self._prompt_hashes, self._cache_salt, self._lora)
         prefilled = Prefilled(self._next_tokens(1), self._cached_tokens)
         if self._job.logprobs and (start := self._score_from) is not None:
@@ -73,6 +77,7 @@ class SimulatedSequence:
         if not generation.halted:
             # The first token may be a prefill worker's.
             self._state = roll(self._prompt_state, generation.output.ids[0])
+            await self._place.take()
             await self._batch.run(self._advance)
         if self._fault and len(generation.output.ids) == generation.cutoff:
             await _strike(self._fault)
@@ -97,6 +102,7 @@ class SimulatedSequence:
         return collect_extras(self._generation, self._hashes_read(), settings, store, self._fault)
 
     def release(self) -> None:
+        self._place.free()
         if fed_back := self._generation.output.ids[:-1]:
             tokens = self._job.prompt + fed_back
             self._rank.cache.add(tokens, self._hashes_read(), self._cache_salt, self._lora)

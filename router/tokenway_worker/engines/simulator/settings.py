@@ -95,6 +95,12 @@ class SimulatorSettings:
     decode_seconds_per_request: float = option(
         0.0, SIMULATOR, "what each running request adds to a step", **_AMOUNT
     )
+    max_running_requests: int | None = option(
+        None, SIMULATOR, "that each rank runs at once (default: no limit)", **_COUNT
+    )
+    enable_priority_scheduling: bool = option(
+        False, SIMULATOR, "prefill the highest `priority` first, and requests without one last"
+    )
     page_size: int = option(16, SIMULATOR, "tokens in a block of the prefix cache", **_COUNT)
     max_total_tokens: int = option(1_024_000, SIMULATOR, "each rank's prefix cache", **_COUNT)
     default_max_new_tokens: int = option(128, SIMULATOR, "for requests that set no limit", **_COUNT)

@@ -113,7 +113,7 @@ async def test_a_workers_refusal_keeps_its_words(open_door, protocol):
 )
 def test_each_field_is_one_of_the_http_body(message, model):
     names = {field.name.removesuffix("_json") for field in message.DESCRIPTOR.fields}
-    assert names - model.model_fields.keys() == {"extra"}
+    assert names - model.model_fields.keys() - (model.INERT_FIELDS & {"priority"}) == {"extra"}
     for field in message.DESCRIPTOR.fields:
         if not field.has_presence and field.type != FieldDescriptor.TYPE_STRING:
             default = model.model_fields[field.name].get_default(call_default_factory=True)
