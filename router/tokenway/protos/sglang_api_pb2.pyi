@@ -64,7 +64,7 @@ class Media(_message.Message):
     def __init__(self, many: _Optional[_Union[Media.List, _Mapping]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("max_new_tokens", "stop_token_ids", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens", "json_schema", "regex", "ebnf", "structural_tag", "ignore_eos", "stream_interval", "logit_bias", "sampling_seed", "custom_params", "use_remaining_context")
+    __slots__ = ("max_new_tokens", "stop", "stop_token_ids", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens", "json_schema", "regex", "ebnf", "structural_tag", "ignore_eos", "stream_interval", "logit_bias", "sampling_seed", "custom_params", "use_remaining_context")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,7 @@ class Sampling(_message.Message):
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +94,7 @@ class Sampling(_message.Message):
     CUSTOM_PARAMS_FIELD_NUMBER: _ClassVar[int]
     USE_REMAINING_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     max_new_tokens: int
+    stop: ManyStrings
     stop_token_ids: Ints
     temperature: float
     top_p: float
@@ -112,7 +114,7 @@ class Sampling(_message.Message):
     sampling_seed: int
     custom_params: str
     use_remaining_context: bool
-    def __init__(self, max_new_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Union[Ints, _Mapping]] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., min_new_tokens: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., structural_tag: _Optional[str] = ..., ignore_eos: _Optional[bool] = ..., stream_interval: _Optional[int] = ..., logit_bias: _Optional[_Mapping[str, float]] = ..., sampling_seed: _Optional[int] = ..., custom_params: _Optional[str] = ..., use_remaining_context: _Optional[bool] = ...) -> None: ...
+    def __init__(self, max_new_tokens: _Optional[int] = ..., stop: _Optional[_Union[ManyStrings, _Mapping]] = ..., stop_token_ids: _Optional[_Union[Ints, _Mapping]] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., min_new_tokens: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., structural_tag: _Optional[str] = ..., ignore_eos: _Optional[bool] = ..., stream_interval: _Optional[int] = ..., logit_bias: _Optional[_Mapping[str, float]] = ..., sampling_seed: _Optional[int] = ..., custom_params: _Optional[str] = ..., use_remaining_context: _Optional[bool] = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ("frame", "error")
@@ -182,10 +184,12 @@ class Finish(_message.Message):
         matched: Finish.Matched
         def __init__(self, matched: _Optional[_Union[Finish.Matched, _Mapping]] = ...) -> None: ...
     class Matched(_message.Message):
-        __slots__ = ("token",)
+        __slots__ = ("token", "text")
         TOKEN_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
         token: int
-        def __init__(self, token: _Optional[int] = ...) -> None: ...
+        text: str
+        def __init__(self, token: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
     class Abort(_message.Message):
         __slots__ = ("message", "status_code")
         MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +282,17 @@ class Ids(_message.Message):
     IDS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ManyStrings(_message.Message):
+    __slots__ = ("many",)
+    class List(_message.Message):
+        __slots__ = ("items",)
+        ITEMS_FIELD_NUMBER: _ClassVar[int]
+        items: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, items: _Optional[_Iterable[str]] = ...) -> None: ...
+    MANY_FIELD_NUMBER: _ClassVar[int]
+    many: ManyStrings.List
+    def __init__(self, many: _Optional[_Union[ManyStrings.List, _Mapping]] = ...) -> None: ...
 
 class Ints(_message.Message):
     __slots__ = ("items",)

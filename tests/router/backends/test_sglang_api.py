@@ -109,6 +109,20 @@ async def test_the_reply_is_that_of_the_engines_http_server(served, name):
     assert replay.aborts == []
 
 
+async def test_a_stop_that_only_the_engine_finds_starts_the_request_again(served):
+    cluster, replay = served
+    body = replay.play("ids")["body"]
+    last = pb.Item.FromString(replay.answers[-1])
+    last.frame.meta_info.finish_reason.stop.matched.text = "END"
+    replay.answers[-1] = last.SerializeToString()
+    await cluster.whole("/generate", {**body, "sampling_params": {"stop": "END"}})
+    sent = [request.sampling_params.one for request in replay.requests]
+    assert [(list(p.stop.many.items), p.stream_interval > 1) for p in sent] == [
+        (["END"], True),
+        ([], False),
+    ]
+
+
 async def test_a_refusal_is_passed_on_and_not_retried(served):
     cluster, replay = served
     answer = await cluster.post("/generate", replay.play("refusal")["body"])

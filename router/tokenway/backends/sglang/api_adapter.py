@@ -74,6 +74,7 @@ class SglangApiAdapter:
             profile=Profile(
                 features=features | _FEATURES | settings.priority_features(flags),
                 weight_version=version,
+                takes_stops=not server.skip_tokenizer_init,
                 context_length=self._context_length,
                 max_prompt_length=positive(size - settings.PROMPT_MARGIN),
                 bootstrap_port=server.deployment_info.disaggregation_bootstrap_port or None,

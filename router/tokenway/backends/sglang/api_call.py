@@ -147,7 +147,8 @@ def _read_finish(meta: pb.Meta) -> Finish | WorkerError:
     match finish.WhichOneof("kind"):
         case "stop":
             matched = finish.stop.matched
-            return Finish("stop", matched.token if matched.HasField("token") else None, count)
+            which = matched.WhichOneof("value")
+            return Finish("stop", getattr(matched, which) if which else None, count)
         case "length":
             return Finish("length", None, count)
         case "abort":
@@ -213,6 +214,8 @@ def _sampling(request: EngineRequest, context_length: int | None) -> pb.Sampling
         params.use_remaining_context = True
     else:
         params.max_new_tokens = min(most, room)
+    if request.stop_strings:
+        params.stop.many.items.extend(request.stop_strings)
     if sampling.stop_token_ids:
         params.stop_token_ids.items.extend(sampling.stop_token_ids)
     if constraint := sampling.constraint:
