@@ -95,6 +95,8 @@ class StreamedBody:
         prompt, cached, completion = token_counts(relay.rules, [last_event])
         if not completion or (relay.rules.counts_each_sample and relay.count > 1):
             completion = self.generated()
+        if relay.rules.counts_each_sample and relay.prompts > 1:
+            prompt = cached = 0  # They are those of one prompt, and must not pass for the batch's.
         return [prompt, cached, completion]
 
     def finish(self) -> None:
