@@ -18,7 +18,10 @@ RENAMED = {
 IGNORED = {
     "enable-igw": "A fleet of several models is always routed by `model`",
     "backend": "The router finds out which engine each worker runs",
-    "tokenizer-cache-* disable-tokenizer-autoload": "Tokenizing needs no tuning",
+    "tokenizer-cache-*": (
+        "The ids of a chat's earlier turns are always kept, in a cache of a fixed size"
+    ),
+    "disable-tokenizer-autoload": "A tokenizer is loaded only where a worker needs token ids",
     "block-size kv-index cache-boundaries cache-index cache-ttl-secs": (
         "The prefix index has one setting, `--max-tree-size`"
     ),
