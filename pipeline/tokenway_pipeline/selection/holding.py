@@ -80,7 +80,7 @@ class Holding:
     async def turn(
         self, key: Hashable, claim: Claim, deadline: float, until_room: UntilRoom
     ) -> AsyncIterator[Turn[Waiter]]:
-        """Waits for the request's turn. It must take its room inside the block."""
+        """Waits for the request's turn. After the block, it must take its room at once."""
         line = self._lines.get(key) or self._lines.setdefault(key, _Line(self._clock.time()))
         released = asyncio.get_running_loop().create_future()
         turn = line.queue.add(Waiter(released, until_room), claim, deadline)
@@ -96,7 +96,7 @@ class Holding:
                 self._released = None
             if not line.queue.count and self._lines.get(key) is line:
                 del self._lines[key]
-            self.look_again()
+            asyncio.get_running_loop().call_soon(self.look_again)
 
     def look_again(self) -> None:
         """A worker may have room. The highest priority gets it, and then the stillest line."""

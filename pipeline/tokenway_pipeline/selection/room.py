@@ -16,14 +16,14 @@ from tokenway_pipeline.selection.query import Query
 
 # For a worker that does not say how much it prefills in one step.
 DEFAULT_BATCH_TOKENS = 4096
-# Enough that the engine does not stand idle while the next request travels.
-_YIELDING_BATCHES = 1 / 16
+# The most. Some is needed, so that the engine does not stand idle while the next request travels.
+_YIELDING_BATCHES = 1 / 8
 # On a guessed speed, which no first token corrects, a worker may be idle when it is thought full.
 _BATCHES_ON_A_GUESS = 8
 # The part of a worker's batch and memory that a yielding request leaves free.
 _HEADROOM = 1 / 16
-# How long a higher priority may have to wait for a worker, as a part of its usual prefill.
-_TOLERATED_WAIT = 0.4
+# How long a higher priority may have to wait for a worker, as a part of its longer prefills.
+_TOLERATED_WAIT = 0.2
 # A worker that is kept free may stand idle, which would cost a smaller pool too much.
 _FEWEST_TO_SPARE_ONE = 8
 
@@ -76,7 +76,10 @@ def seconds_until_room(
     if standing is None:
         return seconds_until_prefill(workers, now, factor) if is_measured else 0.0
     yields, tokens = standing.yields(now) and not is_owed, query.prompt_tokens
-    headroom, batches = (_HEADROOM, _YIELDING_BATCHES) if yields else (0.0, 1.0)
+    headroom, batches = 0.0, 1.0
+    if yields:  # It varies, so that peers do not all see the same room at the same moment.
+        spread = hash((query.arrived, tokens)) % 101 / 101
+        headroom, batches = _HEADROOM, _YIELDING_BATCHES * spread
     is_timed = is_measured or (standing.is_stream and tokens >= FEWEST_TOKENS_TO_TIME)
     if not is_timed:
         batches = 1.0 if standing.is_stream else _BATCHES_ON_A_GUESS

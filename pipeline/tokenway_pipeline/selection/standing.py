@@ -9,7 +9,7 @@ from tokenway_pipeline.traffic.queue import LEVELS
 
 # A priority counts as present for this long after its last request.
 _PRESENT_SECONDS = 120.0
-_KEPT_PER_REQUEST = 0.95
+_KEPT_PER_REQUEST = 0.99
 
 
 @dataclass(slots=True)
@@ -17,7 +17,7 @@ class _Recent:
     """The requests of one priority."""
 
     last: float = -math.inf
-    prompt_tokens: float = 0.0  # a running mean
+    prompt_tokens: float = 0.0  # of the longest, which fades
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Standing:
         return any(each.last > now - _PRESENT_SECONDS for each in lower) and not self.yields(now)
 
     def higher_prompt_tokens(self, now: float) -> float:
-        """The usual prompt of a higher priority. Infinity if none is present."""
+        """A long prompt of a higher priority. Infinity if none is present."""
         higher = self.recent[: self.level]
         present = [each.prompt_tokens for each in higher if each.last > now - _PRESENT_SECONDS]
         return min(present, default=math.inf)
@@ -51,6 +51,5 @@ class RecentPriorities:
     ) -> Standing:
         recent = self._by_pool[pool.name]
         own = recent[level]
-        kept = _KEPT_PER_REQUEST if own.prompt_tokens else 0.0
-        own.last, own.prompt_tokens = now, kept * own.prompt_tokens + (1 - kept) * prompt_tokens
+        own.last, own.prompt_tokens = now, max(prompt_tokens, _KEPT_PER_REQUEST * own.prompt_tokens)
         return Standing(level, is_stream, recent)

@@ -27,7 +27,7 @@ def arrivals(tenant, per_second, seconds, prompt=(1000, 4000), output=20):
     while (time := time + chance.expovariate(per_second)) < seconds:
         length = chance.randint(*prompt)
         blocks = list(itertools.islice(ids, -(-length // 512)))
-        trace.append(Record(1000 * time, length, output, blocks, tenant))
+        trace.append(Record(1000 * time, length, chance.randint(1, 2 * output), blocks, tenant))
     return trace
 
 
