@@ -174,13 +174,15 @@ def _as_samples(request: Request, payload: Payload, pool: Pool, model: Model) ->
         raise
     if isolates:
         samples = [salted(sample, request.tenant) for sample in samples]
-    warnings = audit.warning_texts()
+    warnings = audit.warning_texts() if audit.warnings else []
     if generation.rename:
         warnings = list(map(generation.rename, warnings))
     return Prepared(generation.id, samples, generation.stream, writer, warnings)
 
 
 def _refuse_what_no_sample_gets(needs: Mapping[str, Feature], workers: list[Worker]) -> None:
+    if not needs:
+        return
     refuse_unmet_needs(needs, workers)
     for field, feature in needs.items():
         if feature in RELAY_FEATURES:

@@ -35,8 +35,12 @@ def render_chat(
         raise FieldError(
             "messages", "the model has no chat template; start the router with --chat-template"
         )
-    parts = sum(1 + len(message.get("tool_calls") or ()) for message in chat.messages)
-    spend(parts * parts)  # Some templates go through the whole chat for each part of it.
+    calls = 0
+    for message in chat.messages:
+        calls += len(message.get("tool_calls") or ())
+    spend(
+        (len(chat.messages) + calls) ** 2
+    )  # Some templates go through the whole chat for each part of it.
     template = template.for_tools if offer.tools else template
     read_image = partial(images.read, template) if images else None
     messages = prepare_messages(chat.messages, template.habits, audit, read_image)
@@ -47,7 +51,7 @@ def render_chat(
     fit = partial(images.fit, template) if images else template.fit
     text = template.render(fit(messages, has_tools=bool(tools)), tools, variables, most_tokens)
     _warn_of_omissions(chat, messages, text, audit)
-    rules = template.turn_rules(has_tools=bool(tools))
+    rules = template.turn_rules(has_tools=bool(tools)) if calls else None
     if rules and not rules.shows_calls and any("tool_calls" in message for message in messages):
         audit.warn("messages[].tool_calls", "shown as text: the chat template has no form for them")
     if tools and ("tools" not in template.variables or offer.tools[0].name not in text):

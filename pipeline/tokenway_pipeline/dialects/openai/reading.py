@@ -50,8 +50,9 @@ def read_generation(
 ) -> Generation:
     if request.return_meta_info and request.stream:
         raise FieldError("return_meta_info", "comes only with a whole reply, not a stream")
-    for name in () if request.return_meta_info else _META_INFO_FIELDS:
-        if getattr(request, name):
+    given = request.model_fields_set
+    for name in _META_INFO_FIELDS:
+        if name in given and getattr(request, name) and not request.return_meta_info:
             raise FieldError(name, "needs return_meta_info to be true")
     if request.stream_options is not None:
         audit.review_extras(request.stream_options, "stream_options.")
