@@ -1,12 +1,14 @@
 """The workers, as selection sees them. The router keeps them current."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Protocol
 
 from tokenway_pipeline.fleet.backlog import Backlog, SpeedMeter
+from tokenway_pipeline.fleet.block_index import BlockIndex
 from tokenway_pipeline.fleet.cache import CacheModel
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.fleet.health import FailedRequests, Health
@@ -16,6 +18,8 @@ from tokenway_pipeline.ports.engine_http import RelayBackend
 
 PLACEHOLDER_MODEL = "default"  # what SGLang's clients send when they do not care
 _LOOKS_UP_LORAS = frozenset({Feature.LORA_PATH, Feature.SGLANG_OR_VLLM_HTTP})
+# In a smaller pool, asking each worker's cache costs less than keeping an index of them all.
+_FEWEST_WORKERS_TO_INDEX = 100
 
 
 class Role(StrEnum):
@@ -103,6 +107,37 @@ class Worker:
         return self.health.routable
 
 
+class Lineup(list[Worker]):
+    """Workers to choose among. It remembers what it is asked, so it is never changed, and is of no
+    use once one of them has another profile, or has entered or left service."""
+
+    @cached_property
+    def in_service(self) -> "Lineup":
+        return Lineup(worker for worker in self if worker.healthy)
+
+    @cached_property
+    def out_of_service(self) -> list[Worker]:
+        return [worker for worker in self if not worker.healthy]
+
+    @cached_property
+    def by_pairing(self) -> "Mapping[str, Lineup]":
+        groups: dict[str, Lineup] = {}
+        for worker in self:
+            groups.setdefault(worker.profile.pairing, Lineup()).append(worker)
+        return groups
+
+    @cached_property
+    def _places(self) -> dict[CacheModel, int]:
+        return {worker.cache: place for place, worker in enumerate(self)}
+
+    def holding(self, block: int, index: BlockIndex | None) -> "Lineup":
+        """Those whose caches hold it, in the same order."""
+        if index is None:
+            return Lineup([worker for worker in self if block in worker.cache.blocks])
+        places = [self._places[cache] for cache in index.holders(block) if cache in self._places]
+        return Lineup([self[place] for place in sorted(places)])
+
+
 @dataclass(slots=True, eq=False)
 class Pool:
     """The workers that serve one model."""
@@ -114,16 +149,37 @@ class Pool:
     token_workers: list[Worker] = field(default_factory=list, init=False)
     relay_workers: list[Worker] = field(default_factory=list, init=False)
     token_only_workers: list[Worker] = field(default_factory=list, init=False)
+    prompt_limits: list[int] = field(default_factory=list, init=False)  # each once, in order
+    block_index: BlockIndex | None = field(default=None, init=False)
+    # What selection has filtered out of the workers as they are now, by the kind of job.
+    candidates: dict[Hashable, tuple[Lineup, Lineup]] = field(default_factory=dict, init=False)
     prefill_speed: SpeedMeter = field(default_factory=SpeedMeter)
     failed_requests: FailedRequests = field(default_factory=FailedRequests, init=False)
     aliases: frozenset[str] = frozenset()  # the other names that its workers give
     weight_version: str | None = None  # what a trainer has required of its workers
 
     def set_workers(self, workers: list[Worker]) -> None:
+        """It must also be called when one of them has a new profile."""
+        if self.block_index or len(workers) >= _FEWEST_WORKERS_TO_INDEX:
+            self._index_caches(workers)
         self.workers = workers
+        self.candidates.clear()
+        for worker in workers:
+            worker.health.on_change = self.candidates.clear
+        limits = (worker.profile.max_prompt_length for worker in workers)
+        self.prompt_limits = sorted(set(filter(None, limits)))
         self.token_workers = [w for w in workers if not w.relays or w.profile.takes_samples]
         self.token_only_workers = [worker for worker in workers if not worker.relays]
         self.relay_workers = [worker for worker in workers if worker.relays]
+
+    def _index_caches(self, workers: list[Worker]) -> None:
+        index = self.block_index = self.block_index or BlockIndex()
+        for left in set(self.workers).difference(workers):
+            if left.cache.index is index:  # Otherwise another pool has it by now.
+                left.cache.move_to(None)
+        for worker in workers:
+            if worker.cache.index is not index:
+                worker.cache.move_to(index)
 
     def sample_takers(self, *, over_http: bool) -> list[Worker]:
         """A worker that can do both is relayed to, unless its samples go `over_http`."""

@@ -12,6 +12,8 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_64_intdigest
 
+from tokenway_pipeline.fleet.block_index import BlockIndex
+
 # An id takes four bytes, and a token of text about as many.
 BYTES_PER_TOKEN = 4
 # Small blocks at the start let short prompts match. Large ones after it keep long prompts cheap.
@@ -74,13 +76,21 @@ DEFAULT_CAPACITY = 1_000_000
 class CacheModel:
     """Drops the least recently used block first, as the engines do."""
 
-    __slots__ = ("blocks", "capacity", "generation", "tokens")
+    __slots__ = ("blocks", "capacity", "generation", "index", "tokens")
 
     def __init__(self) -> None:
         self.blocks: OrderedDict[int, int] = OrderedDict()  # each one's tokens, by its key
         self.capacity = DEFAULT_CAPACITY
         self.tokens = 0
         self.generation = 0  # how often it has been cleared
+        self.index: BlockIndex | None = None
+
+    def move_to(self, index: BlockIndex | None) -> None:
+        if self.index:
+            self.index.remove(self, self.blocks)
+        self.index = index
+        if index:
+            index.add(self, self.blocks)
 
     def count_held(self, keys: Sequence[int]) -> int:
         """Of a prompt's blocks. A cache that has one has those before it, so it is bisected."""
@@ -91,7 +101,7 @@ class CacheModel:
 
     def add(self, keys: Sequence[int], first_block: int = 0) -> None:
         blocks, tokens = self.blocks, self.tokens
-        sizes = block_sizes(first_block, len(keys))
+        sizes, added, evicted = block_sizes(first_block, len(keys)), [], []
         # Last block first, so that a sequence is evicted from its end.
         for key, size in zip(reversed(keys), reversed(sizes), strict=True):
             if key in blocks:
@@ -99,12 +109,20 @@ class CacheModel:
             else:
                 blocks[key] = size
                 tokens += size
+                added.append(key)
         while tokens > self.capacity:
-            tokens -= blocks.popitem(False)[1]
+            key, size = blocks.popitem(False)
+            tokens -= size
+            evicted.append(key)
         self.tokens = tokens
+        if self.index:
+            self.index.add(self, added)
+            self.index.remove(self, evicted)
 
     def adopt(self, older: Mapping[int, int]) -> None:
         """Puts another model's blocks behind its own."""
+        if self.index:
+            self.index.add(self, older.keys() - self.blocks.keys())
         own, self.blocks = self.blocks, OrderedDict(older)
         for key, size in own.items():
             self.blocks[key] = size
@@ -113,10 +131,15 @@ class CacheModel:
         self.add(())  # Evicts what does not fit.
 
     def remove(self, keys: Iterable[int]) -> None:
-        for key in keys:
-            self.tokens -= self.blocks.pop(key, 0)
+        held = {key for key in keys if key in self.blocks}
+        for key in held:
+            self.tokens -= self.blocks.pop(key)
+        if self.index:
+            self.index.remove(self, held)
 
     def clear(self) -> None:
+        if self.index:
+            self.index.remove(self, self.blocks)
         self.blocks.clear()
         self.tokens = 0
         self.generation += 1

@@ -5,7 +5,7 @@ is silent, either worker can be the cause, so the count waits until one of them 
 """
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Callable, Container
 from time import perf_counter
 
 from tokenway_pipeline.base.settings import BreakerSettings
@@ -28,6 +28,7 @@ class Health:
         self._passed_trials = 0
         self._last_failure = 0.0
         self.routable = False
+        self.on_change: Callable[[], None] = lambda: None  # of `routable`
         self.failures = 0  # of requests, in a row
         self.heard = 0.0  # when it last sent output
         # Another model can have taken its port if it was in doubt after it was last described.
@@ -124,7 +125,9 @@ class Health:
         return partner.silent_with.pop(self)
 
     def _update(self) -> None:
-        self.routable = self._answers_probes and not self._ejected
+        was, self.routable = self.routable, self._answers_probes and not self._ejected
+        if self.routable != was:
+            self.on_change()
 
 
 class FailedRequests:

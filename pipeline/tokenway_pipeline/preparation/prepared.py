@@ -1,7 +1,7 @@
 """What preparation takes, and what it hands to the other stages."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -123,6 +123,10 @@ class Relay(Record):
     @abstractmethod
     def takers(self, workers: list[Worker]) -> list[Worker]:
         """Those that can take it, if they have its adapters and features."""
+
+    @abstractmethod
+    def takers_key(self) -> Hashable:
+        """All that `takers` reads of it, beside its adapters."""
 
     @abstractmethod
     def prefix(self) -> tuple[Cursor, bytes]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 from zlib import crc32
 
@@ -66,13 +66,19 @@ class RelayJob(Relay):
             embeds = self.embeds and self.pool.has_embedder()
             kept = [w for w in workers if w.relays and (w.profile.embeds or not embeds)]
         # Servers of several models need not list the same ones.
-        if (
-            not self.loras
-            and self.pool.aliases
-            and (name := self.fields["model"]) != self.pool.name
-        ):
+        if name := self._other_name():
             return [worker for worker in kept if name in worker.profile.model_names] or kept
         return kept
+
+    def takers_key(self) -> Hashable:
+        return self.rules.generates, self.embeds, self._other_name()
+
+    def _other_name(self) -> str | None:
+        """Its `model`, if that is one of the further names that the pool's workers give."""
+        if self.loras or not self.pool.aliases:
+            return None
+        name = self.fields["model"]
+        return name if isinstance(name, str) and name in self.pool.aliases else None
 
     def demand(self) -> Demand:
         if not self.rules.runs_the_model:

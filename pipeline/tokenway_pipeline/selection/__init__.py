@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenway_pipeline.base.clock import Clock
-from tokenway_pipeline.fleet import Pool, Role, Worker
+from tokenway_pipeline.fleet import Lineup, Pool, Role, Worker
 from tokenway_pipeline.preparation.prepared import Job, Sample
 from tokenway_pipeline.selection.filters import (
     Pair,
@@ -18,7 +18,7 @@ from tokenway_pipeline.selection.filters import (
 )
 from tokenway_pipeline.selection.holding import PATIENCE, Holding, is_long_prefill
 from tokenway_pipeline.selection.placement import Booking, Pick, Placement, PlacementListener
-from tokenway_pipeline.selection.policies import Policy, winner
+from tokenway_pipeline.selection.policies import Chooser
 from tokenway_pipeline.selection.query import Query
 from tokenway_pipeline.selection.room import reservation, seconds_until_room
 from tokenway_pipeline.selection.standing import RecentPriorities
@@ -29,7 +29,7 @@ from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 class NamedPolicy(NamedTuple):
     name: str
-    policy: Policy
+    policy: Chooser
 
 
 class Selector:
@@ -159,7 +159,7 @@ class Selector:
         query: Query,
         first: Worker,
         entries: Sequence[Worker],
-        decodes: Sequence[Worker],
+        decodes: Lineup,
         failed: Mapping[Worker, int],
         failed_pairs: Sequence[Pair],
     ) -> Placement:
@@ -171,7 +171,7 @@ class Selector:
         if first.role is Role.REGULAR:
             workers, picks = (first,), (self._book(query, first, len(entries)),)
         else:
-            partners = [w for w in decodes if w.profile.pairing == first.profile.pairing]
+            partners = decodes.by_pairing[first.profile.pairing]
             # Before anything is booked, since a user's policy may raise.
             second = self._choose(query, likeliest_partners(first, partners, failed, failed_pairs))
             workers = first, second
@@ -183,11 +183,11 @@ class Selector:
             self._listener.placed(placement)
         return placement
 
-    def _choose(self, query: Query, workers: Sequence[Worker]) -> Worker:
+    def _choose(self, query: Query, workers: Lineup) -> Worker:
         best = workers[0]
         policy = self.policies[best.role].policy
         if len(workers) > 1:
-            best = workers[winner(workers, list(policy.score(query, workers)))]
+            best = policy.choose_among(query, workers)
         best.last_picked = next(self._turns)
         policy.picked(query, best)
         return best

@@ -1,14 +1,17 @@
 """Keeps the workers that can serve a job, and of those the ones most likely to be alive."""
 
-from collections.abc import Container, Mapping
+from bisect import bisect_left
+from collections.abc import Container, Hashable, Mapping
 
 from tokenway_pipeline.base.errors import NoWorkerError, TokenwayError
-from tokenway_pipeline.fleet import Role, Worker, can_serve, split_by_role
+from tokenway_pipeline.fleet import Lineup, Role, Worker, can_serve, split_by_role
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.preparation.audit import no_one_can_honour
 from tokenway_pipeline.preparation.prepared import Job, Relay, Sample
 
 Pair = tuple[Health, Health]  # of a prefill and a decode worker, with all their ranks
+_MOST_KINDS_OF_JOB = 256  # whose candidates a pool keeps
+_LONGEST_ADAPTER_NAMES = 1024
 
 
 def fits(job: Job, worker: Worker) -> bool:
@@ -63,31 +66,49 @@ def _equipped(job: Job, workers: list[Worker]) -> list[Worker]:
     return [worker for worker in workers if needs <= worker.profile.features]
 
 
-def candidates(job: Job) -> tuple[list[Worker], list[Worker]]:
+def _kind(job: Job) -> Hashable:
+    """All that `fitting` reads of a job. Jobs of one kind fit the same workers."""
+    shared = job.pool.weight_version, tuple(job.needs.values()), tuple(job.loras)
+    if isinstance(job, Relay):
+        return shared, job.takers_key()
+    length = bisect_left(job.pool.prompt_limits, len(job.prompt_ids))
+    relay = job.relay and _kind(job.relay)
+    return shared, length, job.embeds, job.over_http, job.weight_version, relay
+
+
+def candidates(job: Job) -> tuple[Lineup, Lineup]:
     """Of the workers that fit the job: those at which it can start, and the decode workers."""
+    known, kind = job.pool.candidates, _kind(job)
+    if found := known.get(kind):
+        return found
     entries, decodes = split_by_role(fitting(job, job.pool.workers))
     if decodes and len(alive := [worker for worker in decodes if worker.healthy]) < len(decodes):
         entries = split_by_role(entries + alive)[0] or entries
-    return entries, decodes
+    found = Lineup(entries), Lineup(decodes)
+    if len(known) == _MOST_KINDS_OF_JOB:
+        known.clear()
+    if len(repr(job.loras)) <= _LONGEST_ADAPTER_NAMES:  # A client can name any adapters.
+        known[kind] = found
+    return found
 
 
-def likeliest(workers: list[Worker], failed: Mapping[Worker, int]) -> list[Worker]:
+def likeliest(workers: Lineup, failed: Mapping[Worker, int]) -> Lineup:
     """Never empty, unless `workers` is: a fleet that looks dead is tried all the same."""
-    healthy = [worker for worker in workers if worker.health.routable]
+    healthy = workers.in_service
     if len(healthy) < len(workers) and not failed:
         # When most look dead, the probes are more likely to be wrong than the workers.
         doubt = 2 * len(healthy) < len(workers)
-        healthy = [
-            worker
-            for worker in workers
-            if worker.health.routable or worker.health.may_take_trial(despite_probes=doubt)
-        ]
+        trials = {
+            w for w in workers.out_of_service if w.health.may_take_trial(despite_probes=doubt)
+        }
+        if trials:
+            healthy = Lineup([w for w in workers if w.health.routable or w in trials])
     best = healthy or workers
     if failed:
         fewest = min((failed.get(worker, 0) for worker in best), default=0)
-        best = [worker for worker in best if failed.get(worker, 0) == fewest]
+        best = Lineup(worker for worker in best if failed.get(worker, 0) == fewest)
         # Other requests may have found one of them dead a moment ago.
-        best = [worker for worker in best if not worker.health.failures] or best
+        best = Lineup(worker for worker in best if not worker.health.failures) or best
     return best
 
 
@@ -104,30 +125,33 @@ def untried_partners(
 
 
 def likeliest_entries(
-    entries: list[Worker],
+    entries: Lineup,
     decodes: list[Worker],
     failed: Mapping[Worker, int],
     failed_pairs: Container[Pair],
-) -> list[Worker]:
+) -> Lineup:
     if failed_pairs:
-        entries = [
+        untried = Lineup(
             w
-            for w in entries
-            if w.healthy and (w.role is Role.REGULAR or untried_partners(w, decodes, failed_pairs))
-        ] or entries
+            for w in entries.in_service
+            if w.role is Role.REGULAR or untried_partners(w, decodes, failed_pairs)
+        )
+        entries = untried or entries
     return likeliest(entries, failed)
 
 
 def likeliest_partners(
     prefill: Worker,
-    partners: list[Worker],
+    partners: Lineup,
     failed: Mapping[Worker, int],
     failed_pairs: Container[Pair],
-) -> list[Worker]:
+) -> Lineup:
     """A pair that was silent is split up, for every job. That shows which half is at fault."""
     if (silent_with := prefill.health.silent_with) or failed_pairs:
         untried = untried_partners(prefill, partners, failed_pairs)
-        partners = [w for w in untried if w.health not in silent_with] or untried or partners
+        partners = Lineup(
+            [w for w in untried if w.health not in silent_with] or untried or partners
+        )
     return likeliest(partners, failed)
 
 

@@ -34,15 +34,6 @@ class Query:
         keys, _ = self.blocks()
         return [tokens_in(worker.cache.count_held(keys)) for worker in workers]
 
-    def better_cached(self, than: Worker, workers: Sequence[Worker]) -> list[int]:
-        """The places of those that hold more of the prompt than this one: one look-up for each."""
-        keys, _ = self.blocks()
-        held = than.cache.count_held(keys)
-        if held == len(keys):
-            return []
-        next_key = keys[held]
-        return [place for place, worker in enumerate(workers) if next_key in worker.cache.blocks]
-
     def queued_tokens(self, workers: Sequence[Worker]) -> list[float]:
         """The prefill ahead of it on each worker. A slower worker's tokens count for more."""
         now, speed = self.now, self.job.pool.prefill_speed.tokens_per_second

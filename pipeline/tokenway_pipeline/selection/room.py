@@ -5,7 +5,7 @@ needs more room than others, and leaves some.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from heapq import nsmallest
 
@@ -28,7 +28,7 @@ _TOLERATED_WAIT = 0.2
 _FEWEST_TO_SPARE_ONE = 8
 
 
-def seconds_until_prefill(workers: Sequence[Worker], now: float, batches: float = 1.0) -> float:
+def seconds_until_prefill(workers: Iterable[Worker], now: float, batches: float = 1.0) -> float:
     """Until one of them has no more than so many batches to prefill. 0 if one has now."""
     soonest = math.inf
     for worker in workers:
@@ -65,7 +65,8 @@ def seconds_until_room(
     """On the chosen worker, or else on any. 0 too if it has nothing left to wait for."""
     job, standing = query.job, query.standing
     is_measured = job.pool.prefill_speed.is_measured
-    decodes: list[Worker] = []
+    workers: Sequence[Worker]
+    decodes: Sequence[Worker] = ()
     if chosen is None:
         entries, decodes = candidates(job)
         workers = likeliest(entries, failed)
@@ -85,12 +86,12 @@ def seconds_until_room(
         batches = 1.0 if standing.is_stream else _BATCHES_ON_A_GUESS
     decodes = [worker for worker in decodes if worker.healthy]
     can_decode = not decodes or any(can_run(worker, tokens, headroom) for worker in decodes)
-    able = [
+    able = (
         worker
         for worker in workers
         if chosen or not query.reserved_tokens(worker)
         if (can_decode if worker.role is Role.PREFILL else can_run(worker, tokens, headroom))
-    ]
+    )
     seconds = seconds_until_prefill(able, now, factor * batches)
     if not seconds and yields and is_timed:
         return _seconds_until_spare(job.pool, tokens, standing.higher_prompt_tokens(now), now)

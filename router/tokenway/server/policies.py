@@ -10,9 +10,10 @@ from tokenway.config.options import ConfigError, did_you_mean
 from tokenway_pipeline.base.clock import Clock, WallClock
 from tokenway_pipeline.fleet import Role
 from tokenway_pipeline.selection import NamedPolicy, Selector
+from tokenway_pipeline.selection.cost import Cost
 from tokenway_pipeline.selection.policies import (
     CacheAware,
-    Cost,
+    Chooser,
     LeastLoad,
     Policy,
     PowerOfTwo,
@@ -24,7 +25,7 @@ from tokenway_pipeline.selection.sticky import ConsistentHashing, Manual
 logger = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "tokenway.policies"
-_POLICIES: Mapping[str, Callable[[RouterConfig], Policy]] = {
+_POLICIES: Mapping[str, Callable[[RouterConfig], Chooser]] = {
     "cost": lambda _: Cost(),
     "cache_aware": lambda config: CacheAware(
         config.cache_threshold, config.balance_abs_threshold, config.balance_rel_threshold

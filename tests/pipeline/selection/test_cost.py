@@ -116,7 +116,7 @@ async def test_no_request_is_held_beside_an_idle_worker(relief):
     if relief == "first token":
         busy.first_output(is_first_token=True)
     else:
-        fleet.pool.workers += idle_pool(1, 10**6).workers
+        fleet.pool.set_workers(fleet.pool.workers + idle_pool(1, 10**6).workers)
     assert (await held).held_seconds < 1.11
     assert fleet.placed == [2]
 

@@ -43,6 +43,8 @@ def report(cluster, **server_args):
     features = frozenset({Feature.SGLANG, Feature.CONSTRAINT, *grammar_features(server_args)})
     for member in cluster.router.registry.members:
         member.worker.profile = replace(member.worker.profile, features=features)
+    for pool in cluster.router.registry.pools.values():
+        pool.set_workers(pool.workers)
 
 
 def saying(cluster, text, **controls):
