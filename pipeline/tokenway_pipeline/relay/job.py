@@ -83,8 +83,12 @@ class RelayJob(Relay):
     def demand(self) -> Demand:
         if not self.rules.runs_the_model:
             return Demand(0, 1, 0)
-        size = len(self.long_prompt or prompt_bytes(self.fields, self.rules))
-        size += sum(len(self.fields.raw.get(name, b"")) for name in _SCORED_FIELDS)
+        raw = self.fields.raw
+        if self.is_batch and self.fields.is_set("input_ids"):
+            size = _BYTES_PER_TOKEN * (bytes(raw["input_ids"]).count(b",") + 1)
+        else:
+            size = len(self.long_prompt or prompt_bytes(self.fields, self.rules))
+            size += sum(len(raw.get(name, b"")) for name in _SCORED_FIELDS)
         most = _max_new_tokens(self.fields) if self.rules.has_output and not self.embeds else 0
         return Demand(math.ceil(size / _BYTES_PER_TOKEN), self.count or 1, most)
 

@@ -139,7 +139,7 @@ async def test_a_request_is_charged_its_usage(limited, protocol):
     assert charged == (exact if protocol == "grpc" else 96 + 5)
 
     batch = generate(tokens=2) | {"input_ids": [[400] * 40, [400] * 40, [5]], "stream": True}
-    assert (await charge_for(cluster, "/generate", batch))[0] >= 81 + 6
+    assert (await charge_for(cluster, "/generate", batch))[0] == 81 + 6
 
     status = 200 if protocol == "grpc" else 404  # The simulator lacks the route.
     assert (await charge_for(cluster, "/v1/tokenize", {"prompt": "one"}, status))[0] == 0
