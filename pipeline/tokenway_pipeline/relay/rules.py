@@ -47,7 +47,7 @@ class RelayRules:
     has_output = True  # whether the model makes tokens for it
     needs: Feature | None = None  # of a worker that has this route, where not every server does
     lora_spelling = LoraSpelling.NOWHERE
-    # Who reads `cache_salt`, unless it `generates`. SGLang 0.5 drops it even on /v1/messages.
+    # Who reads `cache_salt`, unless it `generates`. SGLang 0.5 drops it even in Anthropic's API.
     reads_salt = Feature.VLLM_HTTP
     schema: type[Body] = Body  # whose tables say which engine reads which field
     options: Mapping[str, type[Body]] = MappingProxyType({})  # the same, for nested objects
