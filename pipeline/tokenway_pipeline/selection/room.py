@@ -23,9 +23,10 @@ _BATCHES_ON_A_GUESS = 8
 # The part of a worker's batch and memory that a yielding request leaves free.
 _HEADROOM = 1 / 16
 # How long a higher priority may have to wait for a worker, as a part of its longer prefills.
-_TOLERATED_WAIT = 0.2
+_TOLERATED_WAIT = 0.25
 # A worker that is kept free may stand idle, which would cost a smaller pool too much.
 _FEWEST_TO_SPARE_ONE = 8
+_SPREAD_SECONDS = 0.25
 
 
 def seconds_until_prefill(workers: Iterable[Worker], now: float, batches: float = 1.0) -> float:
@@ -77,10 +78,9 @@ def seconds_until_room(
     if standing is None:
         return seconds_until_prefill(workers, now, factor) if is_measured else 0.0
     yields, tokens = standing.yields(now) and not is_owed, query.prompt_tokens
-    headroom, batches = 0.0, 1.0
-    if yields:  # It varies, so that peers do not all see the same room at the same moment.
-        spread = hash((query.arrived, tokens)) % 101 / 101
-        headroom, batches = _HEADROOM, _YIELDING_BATCHES * spread
+    # From 0 to 1, so that peers do not all see the same room at the same moment.
+    spread = hash((query.arrived, tokens, now // _SPREAD_SECONDS)) % 101 / 101
+    headroom, batches = (_HEADROOM, _YIELDING_BATCHES * spread) if yields else (0.0, 1.0)
     is_timed = is_measured or (standing.is_stream and tokens >= FEWEST_TOKENS_TO_TIME)
     if not is_timed:
         batches = 1.0 if standing.is_stream else _BATCHES_ON_A_GUESS
@@ -94,13 +94,13 @@ def seconds_until_room(
     )
     seconds = seconds_until_prefill(able, now, factor * batches)
     if not seconds and yields and is_timed:
-        return _seconds_until_spare(job.pool, tokens, standing.higher_prompt_tokens(now), now)
+        tolerated = _TOLERATED_WAIT * (0.5 + spread / 2) * standing.higher_prompt_tokens(now)
+        return _seconds_until_spare(job.pool, tokens, tolerated, now)
     return seconds
 
 
-def _seconds_until_spare(pool: Pool, tokens: int, higher_tokens: float, now: float) -> float:
+def _seconds_until_spare(pool: Pool, tokens: int, tolerated: float, now: float) -> float:
     """A long prefill must not take the last worker that a short, higher one could have soon."""
-    tolerated = _TOLERATED_WAIT * higher_tokens
     if tokens <= tolerated:
         return 0.0
     ends = [w.backlog.busy_until for w in pool.workers if w.healthy and w.role is not Role.DECODE]
