@@ -11,7 +11,13 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Self
 
-from tokenway_pipeline.base.errors import EngineTimeoutError, RemovedError, StallError, WorkerError
+from tokenway_pipeline.base.errors import (
+    EngineTimeoutError,
+    NoWorkerError,
+    RemovedError,
+    StallError,
+    WorkerError,
+)
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.base.settings import RetrySettings, TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
@@ -158,13 +164,15 @@ class RetryLoop:
             self._follow_retraction(self.resumed_sink)
         if self._job.pool.weight_version is not None:
             await self._until_a_worker_has_the_weights()
-        placement = await selector.select(
-            self._job,
-            self._ticket,
-            self._failed,
-            self._failed_pairs,
-            is_stream=self._reply.is_stream,
-        )
+        job, ticket, is_stream = self._job, self._ticket, self._reply.is_stream
+        try:
+            placement = await selector.select(
+                job, ticket, self._failed, self._failed_pairs, is_stream=is_stream
+            )
+        except NoWorkerError:
+            if awaits_weights(job):  # They came to be required while it was held.
+                return None
+            raise
         self._reply.placed(placement)
         self._watch.lap_selection(placement)
         if not needs_confirming(placement, self._failed_at):

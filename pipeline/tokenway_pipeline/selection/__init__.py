@@ -26,6 +26,9 @@ from tokenway_pipeline.traffic import Ticket
 from tokenway_pipeline.traffic.queue import LEVELS, Claim
 from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
+# Before any `priority`, so that a broken stream does not wait behind its tenant's whole backlog.
+_RANK_OF_A_RETRY = -(2**64)
+
 
 class NamedPolicy(NamedTuple):
     name: str
@@ -144,7 +147,8 @@ class Selector:
         seconds = uncached / job.pool.prefill_speed.tokens_per_second
         if chosen is None:
             await holding.stagger(seconds)
-        claim = Claim(ticket.tenant, query.prompt_tokens, job.rank)
+        rank = _RANK_OF_A_RETRY if failed and query.standing else job.rank
+        claim = Claim(ticket.tenant, query.prompt_tokens, rank)
         deadline = query.arrived + PATIENCE * seconds
         with reservation(query, chosen, uncached) if chosen else nullcontext():
             async with holding.turn(key, claim, deadline, until_room) as turn:

@@ -79,10 +79,11 @@ class Fleet:
         self.selector = make_selector(RouterConfig(policy=policy), asyncio.get_running_loop())
         self._names = itertools.count()
 
-    async def send(self, tenant, tokens=100, key=None):
+    async def send(self, tenant, tokens=100, key=None, failed=None):
         """Gives the placement's task, after time enough for a prefill."""
         job = as_job(request_body(record(next(self._names), tokens), 512), self.pool)
-        selecting = self.selector.select(replace(job, routing_key=key), new_ticket(tenant), {})
+        job = replace(job, routing_key=key)
+        selecting = self.selector.select(job, new_ticket(tenant), failed or {})
         task = asyncio.create_task(selecting)
         await asyncio.sleep(10)
         return task
@@ -110,6 +111,16 @@ async def test_a_pair_waits_for_a_place_on_a_decode_worker():
     assert not second.done()
     first.result().__exit__()
     assert (await second).workers == (prefill, decode)
+
+
+@in_simulated_time
+async def test_a_retry_goes_before_its_tenants_backlog():
+    fleet = Fleet(1, max_running=1)
+    first, new = await fleet.send(BATCH), await fleet.send(BATCH)
+    retry = await fleet.send(BATCH, failed={fleet.pool.workers[0]: 1})
+    first.result().__exit__()
+    await asyncio.sleep(1)
+    assert (retry.done(), new.done()) == (True, False)
 
 
 @in_simulated_time

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.clusters import CHAT, HELLO, control
 from tests.support.simulators import until
-from tests.support.tenants import key_of, tenant_flags
+from tests.support.tenants import ADMIN, key_of, tenant_flags
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceStub
 
@@ -61,6 +61,20 @@ async def test_tenants_wait_in_the_router_for_a_place_in_the_workers_batch(start
     )
     assert order == [12, 11, 10]
     await cluster.until_idle()
+
+
+async def test_a_held_request_waits_on_for_weights_that_are_required_meanwhile(start, tenants):
+    cluster = await start(sim={"max_running_requests": 1, "weight_version": "1"}, **tenants)
+    pipeline = cluster.router.pipeline
+    stuck = asyncio.create_task(cluster.post("/generate", STUCK, **key_of("batch")))
+    await cluster.worker.until_running()
+    held = asyncio.create_task(cluster.whole("/generate", short(5), **key_of("batch")))
+    await until(lambda: pipeline.selector.held)
+    await cluster.whole("/continue_generation", {"weight_version": 2}, **ADMIN)
+    await until(lambda: pipeline.traffic.waiting)
+    stuck.cancel()
+    cluster.worker.set_weight_version("2")
+    assert (await held)["meta_info"]["weight_version"] == "2"
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
