@@ -19,7 +19,7 @@ from tokenway_pipeline.ports.engine_http import RelayBackend
 PLACEHOLDER_MODEL = "default"  # what SGLang's clients send when they do not care
 _LOOKS_UP_LORAS = frozenset({Feature.LORA_PATH, Feature.SGLANG_OR_VLLM_HTTP})
 # In a smaller pool, asking each worker's cache costs less than keeping an index of them all.
-_FEWEST_WORKERS_TO_INDEX = 100
+_FEWEST_WORKERS_TO_INDEX = 200
 
 
 class Role(StrEnum):
@@ -180,6 +180,14 @@ class Pool:
         for worker in workers:
             if worker.cache.index is not index:
                 worker.cache.move_to(index)
+
+    def clear_caches(self) -> None:
+        """With a new index, since taking each block out of the old one could take seconds."""
+        self.block_index = self.block_index and BlockIndex()
+        for worker in self.workers:
+            worker.cache.index = None
+            worker.cache.clear()
+            worker.cache.move_to(self.block_index)
 
     def sample_takers(self, *, over_http: bool) -> list[Worker]:
         """A worker that can do both is relayed to, unless its samples go `over_http`."""

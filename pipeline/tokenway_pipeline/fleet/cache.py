@@ -54,16 +54,16 @@ class Cursor(NamedTuple):
     def tokens(self) -> int:
         return tokens_in(self.blocks) + len(self.rest) // BYTES_PER_TOKEN
 
-    def advance(self, data: bytes) -> "tuple[list[int], Cursor]":
+    def advance(self, data: bytes | memoryview) -> "tuple[list[int], Cursor]":
         """The keys of the blocks that `data` completes, and the place after it."""
-        key, blocks, data = self.key, self.blocks, self.rest + data
+        key, blocks, data = self.key, self.blocks, (self.rest + data if self.rest else data)
         keys: list[int] = []
         start = 0
         while True:
             size = _SMALL_BLOCK if blocks < _SMALL_COUNT else _LARGE_BLOCK
             end = start + size * BYTES_PER_TOKEN
             if end > len(data):
-                return keys, Cursor(key, blocks, data[start:])
+                return keys, Cursor(key, blocks, bytes(data[start:]))
             key = xxh3_64_intdigest(data[start:end], key)
             keys.append(key)
             start, blocks = end, blocks + 1

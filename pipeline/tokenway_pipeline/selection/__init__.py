@@ -98,8 +98,7 @@ class Selector:
     def forget_prefixes(self) -> None:
         """The workers' caches were flushed, or their weights have changed."""
         for pool in self._indexed_pools:
-            for worker in pool.workers:
-                worker.cache.clear()
+            pool.clear_caches()
 
     def note_indexed(self, pool: Pool) -> None:
         """Prefixes were entered for its workers from outside, and must be forgotten in time too."""
@@ -109,7 +108,7 @@ class Selector:
         """The estimates were changed from outside, which may have made room for a held job."""
         self._holding.look_again()
 
-    def _must_wait(self, query: Query, workers: Sequence[Worker]) -> bool:
+    def _must_wait(self, query: Query, workers: Lineup) -> bool:
         if len(workers) < 2 or not self.policies[workers[0].role].policy.holds_requests:
             return False
         pool = query.job.pool
@@ -118,7 +117,7 @@ class Selector:
             return True
         return self._listener is not None and self._staggers(query, workers)
 
-    def _staggers(self, query: Query, workers: Sequence[Worker]) -> bool:
+    def _staggers(self, query: Query, workers: Lineup) -> bool:
         """Whether it lets the shorter prefills of its peers choose first."""
         pool = query.job.pool
         return (
@@ -126,7 +125,7 @@ class Selector:
             and self._listener.has_peers
             and len(workers) > 1
             and is_long_prefill(query.prompt_tokens, pool)  # spares a short prompt the look-up
-            and is_long_prefill(query.prompt_tokens - max(query.cached_tokens(workers)), pool)
+            and is_long_prefill(query.prompt_tokens - query.most_cached_tokens(workers), pool)
         )
 
     async def _hold(
@@ -134,7 +133,7 @@ class Selector:
         query: Query,
         ticket: Ticket,
         failed: Mapping[Worker, int],
-        likely: Sequence[Worker],
+        likely: Lineup,
         chosen: Worker | None = None,
     ) -> bool:
         """Whether it waited. Its room must be taken before anything else is awaited."""
@@ -143,7 +142,8 @@ class Selector:
         staggers = chosen is None and self._staggers(query, likely)
         if not likely or (not staggers and holding.is_free(key, until_room)):
             return False
-        uncached = query.prompt_tokens - max(query.cached_tokens([chosen] if chosen else likely))
+        cached = query.most_cached_tokens(Lineup([chosen]) if chosen else likely)
+        uncached = query.prompt_tokens - cached
         seconds = uncached / job.pool.prefill_speed.tokens_per_second
         if chosen is None:
             await holding.stagger(seconds)

@@ -3,8 +3,8 @@
 from array import array
 from collections.abc import Sequence
 
-from tokenway_pipeline.fleet import Worker
-from tokenway_pipeline.fleet.cache import Cursor, pack, tokens_in
+from tokenway_pipeline.fleet import Lineup, Worker
+from tokenway_pipeline.fleet.cache import Cursor, tokens_in
 from tokenway_pipeline.preparation.prepared import Job, Relay, Sample
 from tokenway_pipeline.selection.standing import Standing
 
@@ -34,6 +34,13 @@ class Query:
         keys, _ = self.blocks()
         return [tokens_in(worker.cache.count_held(keys)) for worker in workers]
 
+    def most_cached_tokens(self, workers: Lineup) -> int:
+        """The highest of `cached_tokens`, without a search of every cache."""
+        keys, held = self.blocks()[0], 0
+        while workers and (held := workers[0].cache.count_held(keys)) < len(keys):
+            workers = workers.holding(keys[held], self.job.pool.block_index)
+        return tokens_in(held)
+
     def queued_tokens(self, workers: Sequence[Worker]) -> list[float]:
         """The prefill ahead of it on each worker. A slower worker's tokens count for more."""
         now, speed = self.now, self.job.pool.prefill_speed.tokens_per_second
@@ -60,11 +67,11 @@ class Query:
         return self._blocks
 
 
-def _prefix(sample: Sample) -> tuple[Cursor, bytes]:
+def _prefix(sample: Sample) -> tuple[Cursor, memoryview]:
     keys, ids = sample.cache_keys, sample.prompt_ids
-    if sample.images:  # Every image has the same placeholder, so its digest takes that place.
+    if sample.images or not isinstance(ids, array):
         ids = array("I", ids)
-        for image in sample.images:
-            ids[image.position] = image.digest
+    for image in sample.images:  # All have the same placeholder, so a digest takes that place.
+        ids[image.position] = image.digest
     salt = keys.cache_salt + keys.extra_key if keys else ""
-    return Cursor.start(sample.lora or "", salt), pack(ids)
+    return Cursor.start(sample.lora or "", salt), memoryview(ids).cast("B")

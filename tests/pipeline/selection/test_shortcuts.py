@@ -9,6 +9,7 @@ import pytest
 
 from tests.pipeline.selection.test_cost import in_simulated_time
 from tokenway import Policy
+from tokenway_pipeline import fleet
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.fleet import Pool, Profile, Role, split_by_role
 from tokenway_pipeline.fleet.features import Feature
@@ -23,6 +24,12 @@ from tokenway_pipeline.selection.standing import RecentPriorities
 from tokenway_replay.simulated import as_job, idle_pool, new_ticket
 
 CACHE_TOKENS = 4000
+INDEXED = 20
+
+
+@pytest.fixture(autouse=True)
+def index_small_pools(monkeypatch):
+    monkeypatch.setattr(fleet, "_FEWEST_WORKERS_TO_INDEX", INDEXED)
 
 
 def sample(pool, ids, **fields):
@@ -68,7 +75,7 @@ def disturb(chance, pool, others):
 
 
 @pytest.mark.parametrize("levels", [[], [0, 1, 2]], ids=["alone", "tenants"])
-@pytest.mark.parametrize("size", [3, 12, 110])
+@pytest.mark.parametrize("size", [3, 12, 2 * INDEXED])
 @in_simulated_time
 async def test_the_default_policy_chooses_as_if_it_scored_every_worker(size, levels):
     chance, clock, priorities = random.Random(size), asyncio.get_running_loop(), RecentPriorities()
@@ -86,7 +93,9 @@ async def test_the_default_policy_chooses_as_if_it_scored_every_worker(size, lev
             level = chance.choice(levels)
             query.standing = priorities.note(pool, level, len(ids), query.now, is_stream=True)
         healthy = [worker for worker in pool.workers if worker.healthy] or pool.workers
-        chosen = Cost().choose_among(query, likeliest(candidates(query.job)[0], {}))
+        likely = likeliest(candidates(query.job)[0], {})
+        assert query.most_cached_tokens(likely) == max(query.cached_tokens(healthy))
+        chosen = Cost().choose_among(query, likely)
         assert chosen is plain_choice(query, healthy), turn
 
         chosen.load, chosen.last_picked = chosen.load + 1, turn
@@ -97,18 +106,21 @@ async def test_the_default_policy_chooses_as_if_it_scored_every_worker(size, lev
             ended.worker.load -= 1
             ended.close()
     assert hits > 50
-    assert (pool.block_index is not None) == (size > 100)
+    assert (pool.block_index is not None) == (size > INDEXED)
 
 
 def test_the_index_holds_just_what_the_caches_do():
-    chance, pool = random.Random(0), idle_pool(100, 1000)
-    others, everyone = idle_pool(100, 1000).workers, pool.workers  # The others have an index too.
-    everyone = everyone + others
-    for _ in range(2000):
+    chance, pool = random.Random(0), idle_pool(INDEXED, 1000)
+    others = idle_pool(INDEXED, 1000).workers  # They come from another pool's index.
+    everyone = pool.workers + others
+    for turn in range(1000):
         disturb(chance, pool, others)
+        if turn == 900:
+            pool.clear_caches()
         worker, other = chance.choice(everyone), chance.choice(everyone)
         worker.cache.add(chance.choices(range(200), k=9))
         other.cache.adopt(dict(list(worker.cache.blocks.items())[:4]))
+    assert any(pool.block_index._shards)
     for key in range(200):
         holders = [worker.cache for worker in pool.workers if key in worker.cache.blocks]
         assert sorted(pool.block_index.holders(key), key=id) == sorted(holders, key=id)
@@ -118,7 +130,7 @@ def test_the_index_holds_just_what_the_caches_do():
 
 
 def test_a_worker_that_moves_to_another_pool_stays_in_its_index():
-    old, new = idle_pool(100, 1000), idle_pool(100, 1000)
+    old, new = idle_pool(INDEXED, 1000), idle_pool(INDEXED, 1000)
     moved, *rest = old.workers
     moved.cache.add([7])
     new.set_workers([*new.workers, moved])
