@@ -52,6 +52,11 @@ _SECONDS_TO_REPEAT_ABORTS = 600.0
 _SECONDS_WAITING_FOR_PARTNER = 1.0
 
 
+def took_too_long(limits: TimeLimits) -> TokenwayError:
+    message = f"the request took longer than {limits.request:g} s (--request-timeout-secs)"
+    return TokenwayError(504, message, code="timeout")
+
+
 class RetractedError(Exception):
     """The attempt was taken off its workers before the output had ended."""
 
@@ -327,8 +332,7 @@ class Attempt:
                 self.open, self._unconfirmed = [], self.open
             return self._settle()
         if self._request_time() <= 0:
-            message = f"the request took longer than {limits.request:g} s (--request-timeout-secs)"
-            return self._settle(TokenwayError(504, message, code="timeout"))
+            return self._settle(took_too_long(limits))
         if self.sink.held_back or (self.sink.is_opaque and not has_output):
             self.heard = now
         patience = limits.between_tokens if has_output else limits.first_token

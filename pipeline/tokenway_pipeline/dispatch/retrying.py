@@ -5,6 +5,7 @@ After a failure or a retraction, it goes on from the tokens so far, starts again
 
 import asyncio
 import logging
+import math
 import random
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from tokenway_pipeline.base.errors import (
 from tokenway_pipeline.base.records import replace
 from tokenway_pipeline.base.settings import RetrySettings, TimeLimits
 from tokenway_pipeline.base.trace_context import TraceContext
-from tokenway_pipeline.dispatch.attempt import RetractedError
+from tokenway_pipeline.dispatch.attempt import RetractedError, took_too_long
 from tokenway_pipeline.dispatch.confirming import is_confirmed, needs_confirming
 from tokenway_pipeline.dispatch.legs import OfferedStopsError
 from tokenway_pipeline.fleet import LiveFleet, Worker, can_serve
@@ -166,9 +167,12 @@ class RetryLoop:
             await self._until_a_worker_has_the_weights()
         job, ticket, is_stream = self._job, self._ticket, self._reply.is_stream
         try:
-            placement = await selector.select(
+            selecting = selector.select(
                 job, ticket, self._failed, self._failed_pairs, is_stream=is_stream
             )
+            if retries.limits.request < math.inf:
+                selecting = self._in_time(selecting)
+            placement = await selecting
         except NoWorkerError:
             if awaits_weights(job):  # They came to be required while it was held.
                 return None
@@ -189,6 +193,15 @@ class RetryLoop:
                 return None
             unless_used.pop_all()
         return placement
+
+    async def _in_time(self, selecting: Awaitable[Placement]) -> Placement:
+        """A low priority can be held for long."""
+        limits = self._retries.limits
+        try:
+            async with asyncio.timeout(self._reply.arrived + limits.request - perf_counter()):
+                return await selecting
+        except TimeoutError:
+            raise took_too_long(limits) from None
 
     async def _until_a_worker_has_the_weights(self) -> None:
         traffic = self._ticket.traffic

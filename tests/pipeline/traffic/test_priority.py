@@ -63,6 +63,14 @@ async def test_tenants_wait_in_the_router_for_a_place_in_the_workers_batch(start
     await cluster.until_idle()
 
 
+async def test_the_time_limit_of_a_request_ends_its_wait_for_a_worker(start, tenants):
+    cluster = await start(sim={"max_running_requests": 1}, request_timeout_secs=0.2, **tenants)
+    cluster.router.registry.members[0].worker.load += 1  # as a peer's request would
+    answer = await cluster.post("/generate", short(5), **key_of("batch"))
+    assert (answer.status, cluster.worker.requests) == (504, [])
+    assert cluster.router.pipeline.selector.held == 0
+
+
 async def test_a_held_request_waits_on_for_weights_that_are_required_meanwhile(start, tenants):
     cluster = await start(sim={"max_running_requests": 1, "weight_version": "1"}, **tenants)
     pipeline = cluster.router.pipeline
