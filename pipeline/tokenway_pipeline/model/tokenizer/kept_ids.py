@@ -32,6 +32,17 @@ class Recurring(NamedTuple):
     salt: str = ""  # How long a request takes must tell nothing of those with another salt.
 
 
+class _Markers:
+    def __init__(self, tokens: list[str]) -> None:
+        self._pattern = re.compile("|".join(map(re.escape, tokens)))
+        self._initial = tokens[0][0] if len({token[0] for token in tokens}) == 1 else ""
+
+    def search(self, text: str, start: int) -> re.Match[str] | None:
+        # Looking for one character passes over prose many times as fast as the pattern does.
+        start = text.find(self._initial, start)
+        return self._pattern.search(text, start) if start >= 0 else None
+
+
 class KeptIds:
     def __init__(
         self,
@@ -43,7 +54,7 @@ class KeptIds:
         """Only the `literal` ones of the `added` tokens can be markers."""
         self._encode = encode
         self._added, self._literal, self._named = added, literal, named
-        self._markers: dict[str, re.Pattern[str] | None] = {}
+        self._markers: dict[str, _Markers | None] = {}
         self._pieces: SizedCache[tuple[str, str], bytes] = SizedCache(MOST_BYTES)
 
     def encode(self, text: str, recurring: Recurring) -> PackedIds:
@@ -62,7 +73,7 @@ class KeptIds:
             ids.frombytes(packed)
         return ids
 
-    def _find_markers(self, template: str) -> re.Pattern[str] | None:
+    def _find_markers(self, template: str) -> _Markers | None:
         """Not all that would do, since a search for thousands of them is slow."""
         listed = "".join(f"{token}\0" for token in self._added)
         markers = [
@@ -72,7 +83,7 @@ class KeptIds:
             and _stands_alone(token, listed)
             and len(self._encode(token)) == 1
         ]
-        return re.compile("|".join(map(re.escape, markers))) if markers else None
+        return _Markers(markers) if markers else None
 
 
 def _stands_alone(token: str, listed: str) -> bool:
@@ -85,7 +96,7 @@ def _stands_alone(token: str, listed: str) -> bool:
     )
 
 
-def _cut(text: str, markers: re.Pattern[str]) -> Iterator[str]:
+def _cut(text: str, markers: _Markers) -> Iterator[str]:
     """A cut depends only on the text before it, so a longer chat is cut in the same places."""
     start = 0
     while found := markers.search(text, start + SHORTEST_PIECE_CHARS):
