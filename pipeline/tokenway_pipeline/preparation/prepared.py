@@ -19,7 +19,7 @@ from tokenway_pipeline.model.formats import ReasoningFormat, ReplyConstraint, To
 from tokenway_pipeline.model.formats.opening import Opening
 from tokenway_pipeline.ports.engine import CacheKeys, Extras, Image, LogprobOptions, Sampling
 from tokenway_pipeline.preparation.bodies import Payload
-from tokenway_pipeline.preparation.pools import find_pool
+from tokenway_pipeline.preparation.pools import find_pool, resolve_alias
 from tokenway_pipeline.preparation.priority import rank_of
 from tokenway_pipeline.traffic.queue import Claim
 from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
@@ -63,7 +63,9 @@ class Request(Record):
             with suppress(TokenwayError):  # Preparation will say what is wrong.
                 payload = self.dialect.decode(self.body)
                 if priority := payload.get("priority"):
-                    rank = rank_of(priority, find_pool(fleet.catalog, payload.get("model")))
+                    name = payload.get("model") or min(self.tenant.models or [""])
+                    name = resolve_alias(fleet.catalog, name) or name
+                    rank = rank_of(priority, find_pool(fleet.catalog, name))
         return Claim(self.tenant, len(self.body) / _BYTES_PER_TOKEN, rank)
 
     def routing_key(self, payload: Payload) -> str | None:

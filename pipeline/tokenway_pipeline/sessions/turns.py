@@ -62,18 +62,19 @@ class SessionDialect(Dialect[Any]):
         self._api = api
         self._sessions = sessions
         self._id = session_id
+        self._model: str | None = None  # A turn that has to wait is decoded before its recall too.
 
     async def recall(self, request: Request) -> Request:
         tenant = request.tenant.owner
         self._turn = _OpenTurn(await self._sessions.load_for(tenant, self._id), tenant)
+        self._model = self._turn.session.header.model
         if self._api.recalls:
             request = await self._api.recall(replace(request, dialect=self._api))
             self._api = request.dialect
         return replace(request, dialect=self, needs_tokens=True, alias=turn_alias(self._id))
 
     def decode(self, body: bytes) -> Payload:
-        model = self._turn.session.header.model
-        return _PayloadForModel(body, model) if model else self._api.decode(body)
+        return _PayloadForModel(body, self._model) if self._model else self._api.decode(body)
 
     def routing_key(self, payload: Payload) -> str:
         return self._id

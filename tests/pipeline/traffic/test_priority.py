@@ -52,6 +52,42 @@ async def test_at_admission_the_high_tenant_goes_first_and_pushes_the_lowest_out
     assert order == [13, 12, 10]
 
 
+@pytest.mark.parametrize("model", ["small", None])
+async def test_at_admission_it_counts_however_the_model_is_named(start, tmp_path, model):
+    cluster = await start(
+        count=2,
+        sim=[{"served_model_name": name} for name in ("other", "llama")],
+        model_aliases={"small": "llama"},
+        max_concurrent_requests=1,
+        **tenant_flags(tmp_path, batch={"models": ["small"]}),
+    )
+    _, order = await behind_a_stuck_one(
+        cluster,
+        lambda: cluster.router.pipeline.traffic.admission.queued,
+        *[("batch", short(10, model=model)), ("batch", short(11, model=model, priority=1))],
+    )
+    assert order == [11, 10]
+
+
+async def test_a_sessions_turns_wait_at_admission_in_their_tenants_order(start, tenants):
+    cluster, ended = await start(max_concurrent_requests=1, **tenants), []
+
+    async def take_turn(name):
+        session = (await cluster.whole("/sessions", {"tenant": name}, **ADMIN))["session_id"]
+        turn = {"messages": HELLO, "max_tokens": 1}
+        await cluster.whole(f"/sessions/{session}{CHAT}", turn, **key_of(name))
+        ended.append(name)
+
+    stuck = asyncio.create_task(cluster.post("/generate", STUCK, **key_of("batch")))
+    await cluster.worker.until_running()
+    async with asyncio.TaskGroup() as group:
+        for count, name in enumerate(["batch", "chat"], 1):
+            group.create_task(take_turn(name))
+            await until(lambda n=count: cluster.router.pipeline.traffic.admission.queued == n)
+        stuck.cancel()
+    assert ended == ["chat", "batch"]
+
+
 async def test_tenants_wait_in_the_router_for_a_place_in_the_workers_batch(start, tenants):
     cluster = await start(sim={"max_running_requests": 1}, policy="round_robin", **tenants)
     _, order = await behind_a_stuck_one(
