@@ -65,6 +65,13 @@ class Account:
         self._paid_at = now
         return self._debt
 
+    def update(self, tenant: Tenant) -> None:
+        """A lower limit does not make it wait for what the earlier one allowed."""
+        debt, old, new = self.debt, self.tenant.tokens_per_minute, tenant.tokens_per_minute
+        if old and new and new < old:
+            self._debt = min(debt, new * max(1.0, debt / old))
+        self.tenant = tenant
+
     def add_debt(self, tokens: float) -> None:
         """Negative where an estimate was too high."""
         self._debt = max(0.0, self.debt + tokens)
@@ -115,7 +122,8 @@ class Limits:
     def account(self, tenant: Tenant) -> Account:
         if (account := self.accounts.get(tenant.name)) is None:
             account = self.accounts[tenant.name] = Account(tenant)
-        account.tenant = tenant
+        if account.tenant is not tenant:
+            account.update(tenant)
         return account
 
     async def admit(self, tenant: Tenant, usage: Usage) -> "Charge":

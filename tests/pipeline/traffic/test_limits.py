@@ -12,6 +12,7 @@ import pytest
 from tests.router.api.grpc import support as door
 from tests.router.observability.test_metrics import generate, until_metric
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO, control
+from tests.support.mounts import until_loaded
 from tests.support.peers import eventually
 from tests.support.scripted_worker import scripted_worker
 from tests.support.simulators import until
@@ -208,3 +209,31 @@ async def test_a_reload_keeps_the_counts(limited, tmp_path):
 
     await eventually(is_out_of_tokens)
     running.cancel()
+
+
+async def test_a_lowered_limit_does_not_charge_for_what_the_old_one_allowed(limited, tmp_path):
+    cluster = await limited({"tokens_per_minute": 600})
+    await cluster.whole("/generate", generate([5] * 500, 1), **TEAM)
+    tenant_flags(tmp_path, team={"tokens_per_minute": 6})
+    cluster.router.reload()
+    await until_loaded(cluster, "tenants", tmp_path / "tenants.yaml")
+    # It has used a whole minute of the new limit, and so gets in with the first token refilled.
+    answer = await cluster.post("/generate", generate([5] * 5, 1), **TEAM)
+    assert answer.status == 200 or answer.headers["Retry-After"] == "1"
+    assert account(cluster).free_tokens() < 3
+
+
+async def test_a_removed_tenants_open_and_waiting_requests_end_well(limited, tmp_path):
+    limits = {"max_concurrent_requests": 2, "tokens_per_minute": 6000}
+    cluster = await limited(limits, max_concurrent_requests=1)
+    traffic = cluster.router.pipeline.traffic
+    traffic.pause()
+    answers = asyncio.gather(*(cluster.whole("/generate", generate(), **TEAM) for _ in range(2)))
+    await until(lambda: traffic.admission.queued)
+    tenant_flags(tmp_path, other={})
+    cluster.router.reload()
+    await until_loaded(cluster, "tenants", tmp_path / "tenants.yaml")
+    assert (await cluster.post("/generate", generate(), **TEAM)).status == 401
+    traffic.resume()
+    await answers
+    await until_metric(cluster, 2, "tokenway_requests_total", tenant="team", status="200")
