@@ -25,6 +25,7 @@ from tokenway_pipeline.relay.tenancy import tenant_fields
 
 _LONGEST_DEFAULT_BYTES = 256
 _LONG_BODY_BYTES = 2 << 20
+_NULL = Raw(b"null")
 
 
 def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
@@ -141,9 +142,12 @@ def _respell(payload: Payload, rules: RelayRules) -> tuple[bytes, Fields]:
     """The body and its fields, with those that the engines spell differently in their terms."""
     fields = payload.fields()
     changes = rules.schema.for_http_worker(fields.__getitem__)
-    if not changes:
+    if not changes and _NULL not in fields.raw.values():
         return payload.json(), fields
-    raw = {**fields.raw, **{name: Raw(encode(value)) for name, value in changes.items()}}
+    # The engines refuse null in many fields. In `max_tokens` vLLM takes it for "no limit".
+    known = {"model", *rules.schema.model_fields} - {"max_tokens"}
+    raw = {name: old for name, old in fields.raw.items() if old != _NULL or name not in known}
+    raw |= {name: Raw(encode(value)) for name, value in changes.items()}
     return encode(raw), Fields(raw)
 
 

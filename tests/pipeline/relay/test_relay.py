@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from tests.support.clusters import CHAT, COMPLETIONS
+from tests.support.clusters import CHAT, COMPLETIONS, HELLO
 from tests.support.scripted_worker import scripted_worker
 from tests.support.simulators import until
 from tokenway_pipeline.processing.sink import Sink
@@ -56,7 +56,9 @@ async def test_arbitrary_fields_reach_the_worker_unchanged(relay):
             assert answer.error["param"] == "n"
             continue
         *fields, (last, _) = as_written(worker.bodies.pop())
-        assert (fields, last) == (as_written(body), "rid")
+        unset = [(name, None) for name in known]
+        fields, sent = ([f for f in each if f not in unset] for each in (fields, as_written(body)))
+        assert (fields, last) == (sent, "rid")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -225,3 +227,14 @@ async def test_a_finished_request_is_freed_without_a_collection(start, protocol,
         await until(lambda: not any(isinstance(thing, Sink) for thing in gc.get_objects()))
     finally:
         gc.enable()
+
+
+async def test_null_means_unset_to_an_http_worker_too(start):
+    cluster = await start(sim={"protocol": "http"})
+    unset = {"model": None, "n": None, "stream": None}
+    await cluster.whole(COMPLETIONS, {"prompt": "a", "max_tokens": 1} | unset)
+    await cluster.whole("/v1/embeddings", {"input": "a", "model": None})
+    # Engines give the first a meaning of its own, and the router does not know the second.
+    kept = {"messages": HELLO, "max_tokens": None, "unheard_of": None}
+    await cluster.whole(CHAT, kept | unset)
+    assert json.loads(cluster.worker.bodies[-1]).keys() - {"rid"} == kept.keys()
