@@ -49,7 +49,7 @@ class Tenants:
             key = _key_in(headers)
             if tenant := self.current.by_digest.get(key_digest(key)):
                 return tenant
-            raise _wrong_key(key)
+            raise _wrong_key(key, "this is not one of the clients' keys")
         name = headers.get(self._header, "").strip() if self._header else ""
         if tenant := self.named(name or DEFAULT_TENANT.name):
             return tenant
@@ -67,7 +67,7 @@ class Tenants:
         if self._admin_key:
             key = _key_in(headers)
             if not hmac.compare_digest(key_digest(key), key_digest(self._admin_key)):
-                raise _wrong_key(key)
+                raise _wrong_key(key, "this is not the key of the admin routes")
         elif self.need_keys:
             raise TokenwayError(403, _ADMIN_CLOSED, code="admin_routes_closed")
 
@@ -104,10 +104,8 @@ def _key_in(headers: Mapping[str, str]) -> str:
     return (token if scheme.lower() == "bearer" else headers.get("X-Api-Key", "")).strip()
 
 
-def _wrong_key(key: str) -> TokenwayError:
-    message = "this route needs its key, as `Authorization: Bearer KEY`"
-    if key:
-        message = "this is not the route's key; the admin routes can have one of their own"
+def _wrong_key(key: str, cause: str) -> TokenwayError:
+    message = cause if key else "this route needs its key, as `Authorization: Bearer KEY`"
     return TokenwayError(401, message, code="invalid_api_key")
 
 

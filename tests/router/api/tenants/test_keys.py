@@ -56,6 +56,8 @@ async def test_a_key_names_its_tenant_whatever_the_header_says(open_door, tmp_pa
     for headers in claim, ADMIN["headers"], key_of("nobody")["headers"]:
         assert (await cluster.post("/generate", body([5]), headers=headers)).status == 401
     assert await code_of(cluster.door.Generate(generate())) == grpc.StatusCode.UNAUTHENTICATED
+    assert "not one of the clients' keys" in (await cluster.get("/v1/models", **ADMIN)).text
+    assert "admin routes" in (await cluster.get("/workers", **key_of("chat"))).text
     assert "--trust-tenant-header has no effect" in caplog.text
 
 
