@@ -44,8 +44,8 @@ async def prepare(request: Request, fleet: LiveFleet, ticket: Ticket) -> Prepare
         request = await request.dialect.recall(request)
     if request.needs_tokens:
         name = request.dialect.decode(request.body).get("model")
-        name = resolve_alias(fleet.catalog, name) or name
-        await fleet.load_model(AllowedModels(request.tenant, fleet.catalog).find_pool(name))
+        allowed = AllowedModels(request.tenant, fleet.catalog)
+        await fleet.load_model(allowed.find_pool(allowed.resolve_alias(name) or name))
     catalog = fleet.catalog
     prepared, payload = _prepare_if_quick(request, catalog)
     if prepared is None:  # It would hold up every other client's tokens.
@@ -111,9 +111,11 @@ def _is_large_batch(request: Request, payload: Payload) -> bool:
 def _prepare(request: Request, catalog: Catalog, payload: Payload | None) -> Prepared:
     payload, task = payload or _decode(request, catalog), request.dialect.task
     name = payload.get("model")
-    if catalog.model_aliases and (meant := resolve_alias(catalog, name)):
-        name, payload = meant, payload.with_field("model", meant)
     allowed = None if request.tenant.models is None else AllowedModels(request.tenant, catalog)
+    if catalog.model_aliases and (
+        meant := allowed.resolve_alias(name) if allowed else resolve_alias(catalog, name)
+    ):
+        name, payload = meant, payload.with_field("model", meant)
     pool = allowed.find_pool(name) if allowed else find_pool(catalog, name)
     tokenizes = request.samples_over_http or pool.token_only_workers
     try:

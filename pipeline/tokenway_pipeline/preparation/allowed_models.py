@@ -5,14 +5,24 @@ A name can reach a model in many ways, so the list is compared with what the nam
 
 from collections.abc import Sequence
 
-from tokenway_pipeline.base.errors import FieldError, TokenwayError
+from tokenway_pipeline.base.errors import FieldError, NoWorkerError, TokenwayError
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool
 from tokenway_pipeline.preparation.bodies import Payload
-from tokenway_pipeline.preparation.pools import find_pool, lora_in_model
+from tokenway_pipeline.preparation.pools import find_pool, lora_in_model, resolve_alias
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.traffic.tenants import Tenant
 
-_EVERY_ADAPTER = "*"
+EVERY_ADAPTER = "*"
+
+
+def without_alias(name: str, catalog: Catalog) -> str:
+    """For a name of a tenant's list, which need not be served."""
+    aliases = catalog.model_aliases
+    alias, _, lora = name.rpartition(":")
+    is_served = name in catalog.served_models or name in catalog.served_variants
+    if name not in aliases and alias in aliases and not is_served:
+        return f"{aliases[alias]}:{lora}"
+    return aliases.get(name, name)
 
 
 class AllowedModels:
@@ -20,7 +30,21 @@ class AllowedModels:
         self._tenant = tenant
         self._catalog = catalog
         self._is_limited = tenant.models is not None
-        self._names = {catalog.model_aliases.get(name, name) for name in tenant.models or ()}
+        self._names = {without_alias(name, catalog) for name in tenant.models or ()}
+
+    def resolve_alias(self, name: object) -> str | None:
+        """No error tells what an alias of another's model stands for."""
+        try:
+            meant = resolve_alias(self._catalog, name)
+        except NoWorkerError:
+            own = {part for listed in self._names for part in listed.split(":")}
+            meant = without_alias(str(name), self._catalog)
+            if self._is_limited and own.isdisjoint(meant.split(":")):
+                raise self.refusal(name) from None
+            raise
+        if meant and self._is_limited and not self.reaches(find_pool(self._catalog, meant)):
+            raise self.refusal(name)
+        return meant
 
     def find_pool(self, name: object) -> Pool:
         """One of which the tenant may use some part. No error tells what else is served."""
@@ -49,7 +73,7 @@ class AllowedModels:
         if not self._is_limited:
             return True
         if lora is not None:
-            spellings = {lora, f"{pool.name}:{lora}", f"{pool.name}:{_EVERY_ADAPTER}"}
+            spellings = {lora, f"{pool.name}:{lora}", f"{pool.name}:{EVERY_ADAPTER}"}
             return not self._names.isdisjoint(spellings)
         if isinstance(name, str) and name in pool.aliases - _own_names(pool):
             return name in self._names

@@ -1,12 +1,14 @@
 """Warns of settings whose model names do not fit the fleet, which only its workers can show."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenway.config import RouterConfig
 from tokenway.config.options import did_you_mean
 from tokenway_pipeline.fleet import Catalog
+from tokenway_pipeline.preparation.allowed_models import EVERY_ADAPTER, without_alias
 from tokenway_pipeline.preparation.pools import served_names
+from tokenway_pipeline.traffic.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -15,10 +17,14 @@ class NameWarnings:
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
         self._given: set[str] = set()
+        self._tenants: list[Tenant] = []
+
+    def watch(self, tenants: Iterable[Tenant]) -> None:
+        self._tenants = [tenant for tenant in tenants if tenant.models]
 
     def review(self, catalog: Catalog, *, all_have_answered: bool) -> None:
         """Each warning is logged once."""
-        if not (self._config.model_aliases or self._config.model_settings):
+        if not (self._config.model_aliases or self._config.model_settings or self._tenants):
             return
         warnings = list(self._about_the_served(catalog))
         if all_have_answered and catalog.pools:
@@ -48,3 +54,10 @@ class NameWarnings:
         for name in self._config.model_settings.keys() - catalog.pools.keys():
             hint = did_you_mean(name, catalog.pools, repr)
             yield f"model_settings: no served model is named {name!r}{hint}"
+        allowable = {*served, *(f"{name}:{EVERY_ADAPTER}" for name in catalog.pools)}
+        for tenant in self._tenants:
+            for name in sorted(tenant.models or ()):
+                if without_alias(name, catalog) not in allowable:
+                    hint = did_you_mean(name, [*served, *catalog.model_aliases], repr)
+                    cause = f"models has {name!r}, which is not served{hint}"
+                    yield f"the tenant {tenant.name}: {cause}"

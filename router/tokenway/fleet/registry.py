@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from time import perf_counter
 from typing import Self
 
@@ -22,6 +22,7 @@ from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Role, Work
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.files import ModelFileError
+from tokenway_pipeline.traffic.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -140,6 +141,11 @@ class Registry:
             self._required_versions = versions
             for name in self._known_pools:
                 self._regroup(name)
+
+    def watch_models_of(self, tenants: Iterable[Tenant]) -> None:
+        """Warns of the names in their lists that no worker serves, now or later."""
+        self._name_warnings.watch(tenants)
+        self._publish()
 
     async def describe(self, member: Member, *, anew: bool = False) -> None:
         """Read its description again. Unless `anew`, it is taken to be the same process for

@@ -49,7 +49,9 @@ class LiveSettings(Collector):
 
     @contextmanager
     def applied_to(self, registry: Registry, sync: RegistrySync) -> Iterator[None]:
-        """Keeps a registry, which began with the first list of workers, up with the current one."""
+        """Keeps a registry, which began with the first list of workers, up with the files."""
+        registry.watch_models_of(self.tenants.known.values())
+        self.at_change.append(lambda _: registry.watch_models_of(self.tenants.known.values()))
         with closing(ListFollower(registry, sync, self.first.workers, self._patience)) as follower:
             follower.catch_up(self.current.workers)
             self.at_change.append(lambda settings: follower.follow(settings.workers))

@@ -11,12 +11,7 @@ from tokenway.fleet.registry import Registry
 from tokenway.peers import Peers
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation.allowed_models import AllowedModels
-from tokenway_pipeline.preparation.pools import (
-    UnknownLoraError,
-    lora_in_model,
-    resolve_alias,
-    served_names,
-)
+from tokenway_pipeline.preparation.pools import UnknownLoraError, lora_in_model, served_names
 from tokenway_pipeline.traffic.tenants import Tenant
 
 
@@ -65,8 +60,8 @@ class StatusRoutes:
 
     async def model(self, request: web.Request, tenant: Tenant) -> web.Response:
         asked, catalog = request.match_info["name"].rstrip("/"), self._registry.catalog
-        name = resolve_alias(catalog, asked) or asked
         allowed = AllowedModels(tenant, catalog)
+        name = allowed.resolve_alias(asked) or asked
         pool = allowed.find_pool(name)
         lora = lora_in_model(name, pool, guesses=True)
         is_unknown = lora is not None and lora not in pool.lora_names()
@@ -77,8 +72,8 @@ class StatusRoutes:
         return json_response(self._card(pool, lora, None if name == asked else asked))
 
     async def model_info(self, request: web.Request, tenant: Tenant) -> web.Response:
-        name, catalog = request.query.get("model"), self._registry.catalog
-        pool = AllowedModels(tenant, catalog).find_pool(resolve_alias(catalog, name) or name)
+        name, allowed = request.query.get("model"), AllowedModels(tenant, self._registry.catalog)
+        pool = allowed.find_pool(allowed.resolve_alias(name) or name)
         members = [member for member in self._registry.members if member.pool_name == pool.name]
         description = max(members, key=lambda member: member.worker.healthy).description
         assert description is not None

@@ -8,6 +8,7 @@ import pytest
 from tests.router.api.grpc.support import chat
 from tests.router.backends.test_openai_workers import plain_worker
 from tests.support.clusters import CHAT, COMPLETIONS, HELLO
+from tests.support.mounts import until_loaded
 from tests.support.routing import body
 from tests.support.tenants import ADMIN, key_of, tenant_flags
 
@@ -50,6 +51,7 @@ async def test_another_model_is_refused_on_every_route(open_door, tmp_path, prot
         for name in "secret", "big", "unknown":
             answer = await cluster.post(path, fields | {"model": name}, **key_of("a"))
             assert (answer.status, "whose models are: llama" in answer.text) == (403, True), path
+            assert f"{name!r} is not available" in answer.text
     for path in "/v1/models/secret", "/v1/models/big", "/model_info?model=secret":
         assert (await cluster.get(path, **key_of("a"))).status == 403
     assert (await cluster.post(CHAT, ASK, **key_of("out"))).status == 403
@@ -108,6 +110,42 @@ async def test_an_adapter_is_a_model_of_its_own(start, tmp_path, protocol):
     assert (await cluster.get("/v1/models/blue", **key_of("red"))).status == 403
     typo = await cluster.post(CHAT, ASK | {"model": "base:green"}, **key_of("red"))
     assert (typo.status, "blue" in typo.text) == (403, False)
+
+
+async def test_an_alias_can_stand_before_an_adapter_in_the_list(start, tmp_path):
+    flags = tenant_flags(tmp_path, red={"models": ["small:red"]}, all={"models": ["small:*"]})
+    sim = {"served_model_name": "base", "lora_paths": ["red=/r", "blue=/b"]}
+    cluster = await start(sim=sim, model_aliases={"small": "base"}, **flags)
+    statuses = [
+        (await cluster.post(CHAT, ASK | {"model": name}, **key_of(tenant))).status
+        for tenant in ("red", "all")
+        for name in ("small:red", "base:blue", "small")
+    ]
+    assert statuses == [200, 403, 403, 200, 200, 403]
+
+
+async def test_an_alias_without_workers_is_an_outage_only_for_its_tenants(start, tmp_path):
+    flags = tenant_flags(tmp_path, a={"models": ["llama"]}, b={"models": ["secret"]})
+    aliases = {"big": "secret"}
+    cluster = await start(sim={"served_model_name": "llama"}, model_aliases=aliases, **flags)
+    for call in ("POST", CHAT, ASK | {"model": "big"}), ("GET", "/v1/models/big"):
+        answer = await cluster.call(*call, **key_of("a"))
+        assert (answer.status, "secret" in answer.text) == (403, False)
+        assert (await cluster.call(*call, **key_of("b"))).status == 503
+
+
+async def test_a_name_that_nothing_serves_is_warned_of_also_after_a_reload(start, tmp_path, caplog):
+    good = ["llama", "small", "red", "small:red", "llama:*"]
+    flags = tenant_flags(tmp_path, a={"models": [*good, "lama"]})
+    sim = {"served_model_name": "llama", "lora_paths": ["red=/r"]}
+    cluster = await start(sim=sim, model_aliases={"small": "llama"}, **flags)
+    tenant_flags(tmp_path, a={"models": [*good, "lama"]}, b={"models": ["qwen:*"]})
+    cluster.router.reload()
+    await until_loaded(cluster, "tenants", tmp_path / "tenants.yaml")
+    assert [line for line in caplog.messages if "models has" in line] == [
+        "the tenant a: models has 'lama', which is not served; did you mean 'llama'?",
+        "the tenant b: models has 'qwen:*', which is not served",
+    ]
 
 
 async def test_a_relayed_body_hides_no_adapter(start, tmp_path):
