@@ -122,7 +122,8 @@ def test_serving_a_fleet(follow, tiny_model):
     [kept] = json.loads(listed)["urls"]
     assert json.loads(body)["usage"]["completion_tokens"] == 8
     assert leg["worker"] in {kept, json.loads(added)["url"]}
-    assert 'tokenway_requests_total{route="/v1/chat/completions",status="200"} 1' in metrics
+    labels = 'route="/v1/chat/completions",status="200",tenant="default"'
+    assert f"tokenway_requests_total{{{labels}}} 1" in metrics
     assert len(re.findall(r"^tokenway_worker_healthy\{", metrics, re.MULTILINE)) == 2
 
 
