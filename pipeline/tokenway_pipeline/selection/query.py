@@ -49,7 +49,10 @@ class Query:
             for worker in workers
         ]
         if self.standing:
-            return [sent + self.reserved_tokens(w) for sent, w in zip(queued, workers, strict=True)]
+            return [
+                sent + self.reserved_tokens(worker) if worker.reserved else sent
+                for sent, worker in zip(queued, workers, strict=True)
+            ]
         return queued
 
     def reserved_tokens(self, worker: Worker) -> int:

@@ -122,8 +122,9 @@ def test_the_index_holds_just_what_the_caches_do():
         other.cache.adopt(dict(list(worker.cache.blocks.items())[:4]))
     assert any(pool.block_index._shards)
     for key in range(200):
-        holders = [worker.cache for worker in pool.workers if key in worker.cache.blocks]
-        assert sorted(pool.block_index.holders(key), key=id) == sorted(holders, key=id)
+        holders = [worker for worker in pool.workers if key in worker.cache.blocks]
+        assert fleet.Lineup(pool.workers).holding(key, pool.block_index) == holders
+        assert len(pool.block_index.holders(key)) == len(holders)
     for worker in pool.workers:
         worker.cache.clear()
     assert not any(pool.block_index._shards)
