@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
+from msgspec.structs import replace
 
 from lib.benchmark import tenant_load
 from lib.harness.processes import positive, run_or_exit
@@ -46,6 +47,8 @@ _TOKENS_IN_A_MESSAGE = 32
 _CHAT_SHARE, _MAX_RUNNING = 0.25, 64
 # A short run has no time for the usual load reports and warm-up, so both are this much quicker.
 _SHORT_RUN_SPEEDUP = 10
+# The flood begins first, so that the chat does not meet the burst that fills empty slots.
+_FLOOD_LEAD_SECONDS = 6
 _SMG_CLASSES = {"chat": "interactive", "batch": "bulk"}
 _FOR_TRACES, _FOR_TENANTS = ("traces", "limit", "rate", "speedup"), ("seconds", "smg_batch_slots")
 
@@ -80,7 +83,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--tenants", action="store_true", help="compare priorities, on a made-up load")
     add(
         "--seconds",
-        type=bounded(int, 2, 150),
+        type=bounded(int, 2, 120),
         default=24,
         help="of each of its six runs (default: 24)",
     )
@@ -132,8 +135,13 @@ async def _run_tenants(args: argparse.Namespace) -> int:
 
     def load(*, flooded: bool) -> list[Record]:
         """With new prompts each time, so that no run finds another's in a cache."""
-        flood = tenant_load.paced(batch, "batch", 2 * capacity, args.seconds) if flooded else []
-        return tenant_load.merged(tenant_load.paced(chat, "chat", chat_rate, args.seconds), flood)
+        lead = _FLOOD_LEAD_SECONDS if flooded else 0
+        own = tenant_load.paced(chat, "chat", chat_rate, args.seconds)
+        own = [replace(record, timestamp=record.timestamp + 1000 * lead) for record in own]
+        if not flooded:
+            return own
+        flood = tenant_load.paced(batch, "batch", 2 * capacity, lead + args.seconds)
+        return tenant_load.merged(own, flood)
 
     both = load(flooded=True)
     slots = args.smg_batch_slots or _batch_slots(capacity, settings)
