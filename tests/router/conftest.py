@@ -24,3 +24,13 @@ async def page():
         yield page
         await browser.close()
     assert faults == []
+
+
+@pytest.fixture
+def name_warnings(monkeypatch):
+    """What the router logs about names that do not fit its fleet."""
+    lines = []
+    monkeypatch.setattr(
+        "tokenway.fleet.name_warnings.logger.warning", lambda form, text: lines.append(text)
+    )
+    return lines

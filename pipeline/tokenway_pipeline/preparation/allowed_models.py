@@ -8,21 +8,16 @@ from collections.abc import Sequence
 from tokenway_pipeline.base.errors import FieldError, NoWorkerError, TokenwayError
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool
 from tokenway_pipeline.preparation.bodies import Payload
-from tokenway_pipeline.preparation.pools import find_pool, lora_in_model, resolve_alias
+from tokenway_pipeline.preparation.pools import (
+    expand_alias,
+    find_pool,
+    lora_in_model,
+    resolve_alias,
+)
 from tokenway_pipeline.preparation.prepared import Job, Relay
 from tokenway_pipeline.traffic.tenants import Tenant
 
 EVERY_ADAPTER = "*"
-
-
-def without_alias(name: str, catalog: Catalog) -> str:
-    """For a name of a tenant's list, which need not be served."""
-    aliases = catalog.model_aliases
-    alias, _, lora = name.rpartition(":")
-    is_served = name in catalog.served_models or name in catalog.served_variants
-    if name not in aliases and alias in aliases and not is_served:
-        return f"{aliases[alias]}:{lora}"
-    return aliases.get(name, name)
 
 
 class AllowedModels:
@@ -30,7 +25,7 @@ class AllowedModels:
         self._tenant = tenant
         self._catalog = catalog
         self._is_limited = tenant.models is not None
-        self._names = {without_alias(name, catalog) for name in tenant.models or ()}
+        self._names = {expand_alias(catalog, name) or name for name in tenant.models or ()}
 
     def resolve_alias(self, name: object) -> str | None:
         """No error tells what an alias of another's model stands for."""
@@ -38,8 +33,8 @@ class AllowedModels:
             meant = resolve_alias(self._catalog, name)
         except NoWorkerError:
             own = {part for listed in self._names for part in listed.split(":")}
-            meant = without_alias(str(name), self._catalog)
-            if self._is_limited and own.isdisjoint(meant.split(":")):
+            meant = expand_alias(self._catalog, str(name))
+            if self._is_limited and own.isdisjoint(str(meant).split(":")):
                 raise self.refusal(name) from None
             raise
         if meant and self._is_limited and not self.reaches(find_pool(self._catalog, meant)):

@@ -31,17 +31,22 @@ class Target(Record):
         return self.pool.sample_takers(over_http=self.over_http)
 
 
-def resolve_alias(catalog: Catalog, name: object) -> str | None:
+def expand_alias(catalog: Catalog, name: str) -> str | None:
     """The name that an alias, or `alias:adapter`, stands for. None for any other name."""
     aliases = catalog.model_aliases
-    if not isinstance(name, str):
+    if name in aliases:
+        return aliases[name]
+    alias, _, lora = name.rpartition(":")
+    # Some servers have colons in their models' names.
+    if alias not in aliases or name in catalog.served_models or name in catalog.served_variants:
         return None
-    if (meant := aliases.get(name)) is None:
-        alias, _, lora = name.rpartition(":")
-        # Some servers have colons in their models' names.
-        if alias not in aliases or name in catalog.served_models or name in catalog.served_variants:
-            return None
-        meant = f"{aliases[alias]}:{lora}"
+    return f"{aliases[alias]}:{lora}"
+
+
+def resolve_alias(catalog: Catalog, name: object) -> str | None:
+    """As `expand_alias`, for a request: what the alias stands for must be served."""
+    if not isinstance(name, str) or (meant := expand_alias(catalog, name)) is None:
+        return None
     # `find_pool` would let the only model answer for a name that is new.
     pool = catalog.pools.get(meant) or _by_other_name(catalog, meant)
     if pool or _as_it_was_served(catalog, meant):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from tokenway.config import RouterConfig
 from tokenway.config.options import did_you_mean
 from tokenway_pipeline.fleet import Catalog
-from tokenway_pipeline.preparation.allowed_models import EVERY_ADAPTER, without_alias
-from tokenway_pipeline.preparation.pools import served_names
+from tokenway_pipeline.preparation.allowed_models import EVERY_ADAPTER
+from tokenway_pipeline.preparation.pools import expand_alias, served_names
 from tokenway_pipeline.traffic.tenants import Tenant
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class NameWarnings:
         allowable = {*served, *(f"{name}:{EVERY_ADAPTER}" for name in catalog.pools)}
         for tenant in self._tenants:
             for name in sorted(tenant.models or ()):
-                if without_alias(name, catalog) not in allowable:
+                if (expand_alias(catalog, name) or name) not in allowable:
                     hint = did_you_mean(name, [*served, *catalog.model_aliases], repr)
                     cause = f"models has {name!r}, which is not served{hint}"
                     yield f"the tenant {tenant.name}: {cause}"

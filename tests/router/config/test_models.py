@@ -91,16 +91,12 @@ async def test_a_mistake_stops_the_start_with_its_line(read, lines, message):
             pass
 
 
-async def test_an_entry_without_effect_is_warned_about(start, monkeypatch):
-    lines = []
-    monkeypatch.setattr(
-        "tokenway.fleet.name_warnings.logger.warning", lambda form, text: lines.append(text)
-    )
+async def test_an_entry_without_effect_is_warned_about(start, name_warnings):
     sims = [{"served_model_name": name} for name in ("llama", "used", "relayed")]
     sims[2]["protocol"] = "http"
     entries = {name: {"tool_call_parser": "qwen"} for name in ("Llama", "used", "relayed")}
     await start(count=3, sim=sims, model_settings=entries)
-    relayed, missing = sorted(lines)
+    relayed, missing = sorted(name_warnings)
     assert relayed.startswith("model_settings: 'relayed' has http:// workers")
     assert missing == "model_settings: no served model is named 'Llama'; did you mean 'llama'?"
 

@@ -16,15 +16,6 @@ from tokenway.v1.inference_pb2_grpc import InferenceStub
 protocols = pytest.mark.parametrize("protocol", ["grpc", "http"])
 
 
-@pytest.fixture
-def warnings(monkeypatch):
-    lines = []
-    monkeypatch.setattr(
-        "tokenway.fleet.name_warnings.logger.warning", lambda form, text: lines.append(text)
-    )
-    return lines
-
-
 async def listed(cluster):
     cards = (await cluster.get("/v1/models")).json["data"]
     return sorted((card["id"], card.get("alias_of")) for card in cards)
@@ -65,10 +56,10 @@ async def test_it_serves_each_route_and_door_under_the_real_name(start, protocol
 
 
 @protocols
-async def test_no_other_model_stands_in(start, protocol, warnings):
+async def test_no_other_model_stands_in(start, protocol, name_warnings):
     sims = [named("a", protocol=protocol), named("llama", protocol=protocol)]
     cluster = await start(count=2, sim=sims, model_aliases={"left": "a", "typo": "lama"})
-    assert warnings == [
+    assert name_warnings == [
         "--model-alias: 'typo' stands for 'lama', which is not served; did you mean 'llama'?"
     ]
     await remove(cluster, cluster.workers[0])
@@ -80,9 +71,9 @@ async def test_no_other_model_stands_in(start, protocol, warnings):
     assert (await listed(cluster), cluster.worker.tokens_generated) == ([("llama", None)], 0)
 
 
-async def test_it_outranks_a_served_name_with_a_warning(start, warnings):
+async def test_it_outranks_a_served_name_with_a_warning(start, name_warnings):
     cluster = await start(count=2, sim=[named("old"), named("new")], model_aliases={"old": "new"})
-    assert warnings == ["--model-alias: workers serve 'old', but its requests go to 'new'"]
+    assert name_warnings == ["--model-alias: workers serve 'old', but its requests go to 'new'"]
     assert await listed(cluster) == [("new", None), ("old", "new")]
     assert (await ask(cluster, "old")).json["model"] == "new"
     resumed = await cluster.whole("/continue_generation", {"model": "old", "weight_version": 9})

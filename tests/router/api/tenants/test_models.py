@@ -134,7 +134,7 @@ async def test_an_alias_without_workers_is_an_outage_only_for_its_tenants(start,
         assert (await cluster.call(*call, **key_of("b"))).status == 503
 
 
-async def test_a_name_that_nothing_serves_is_warned_of_also_after_a_reload(start, tmp_path, caplog):
+async def test_an_unserved_name_is_warned_of_also_after_a_reload(start, tmp_path, name_warnings):
     good = ["llama", "small", "red", "small:red", "llama:*"]
     flags = tenant_flags(tmp_path, a={"models": [*good, "lama"]})
     sim = {"served_model_name": "llama", "lora_paths": ["red=/r"]}
@@ -142,7 +142,7 @@ async def test_a_name_that_nothing_serves_is_warned_of_also_after_a_reload(start
     tenant_flags(tmp_path, a={"models": [*good, "lama"]}, b={"models": ["qwen:*"]})
     cluster.router.reload()
     await until_loaded(cluster, "tenants", tmp_path / "tenants.yaml")
-    assert [line for line in caplog.messages if "models has" in line] == [
+    assert name_warnings == [
         "the tenant a: models has 'lama', which is not served; did you mean 'llama'?",
         "the tenant b: models has 'qwen:*', which is not served",
     ]
