@@ -26,6 +26,11 @@ from tokenway_pipeline.relay.tenancy import tenant_fields
 _LONGEST_DEFAULT_BYTES = 256
 _LONG_BODY_BYTES = 2 << 20
 _NULL = Raw(b"null")
+# OpenAI's clients can send null in these, and an engine refuse it. Any other null goes as it came.
+_NEVER_NULL = {
+    *("model", "n", "stream", "echo", "logprobs", "tool_choice"),
+    *("temperature", "top_p", "frequency_penalty", "presence_penalty"),
+}
 
 
 def prepare_relay(request: Request, payload: Payload, pool: Pool) -> Prepared:
@@ -142,11 +147,11 @@ def _respell(payload: Payload, rules: RelayRules) -> tuple[bytes, Fields]:
     """The body and its fields, with those that the engines spell differently in their terms."""
     fields = payload.fields()
     changes = rules.schema.for_http_worker(fields.__getitem__)
-    if not changes and _NULL not in fields.raw.values():
+    has_null = _NULL in fields.raw.values()
+    unset = [name for name in _NEVER_NULL if fields.raw.get(name) == _NULL] if has_null else ()
+    if not changes and not unset:
         return payload.json(), fields
-    # The engines refuse null in many fields. In `max_tokens` vLLM takes it for "no limit".
-    known = {"model", *rules.schema.model_fields} - {"max_tokens"}
-    raw = {name: old for name, old in fields.raw.items() if old != _NULL or name not in known}
+    raw = {name: old for name, old in fields.raw.items() if name not in unset}
     raw |= {name: Raw(encode(value)) for name, value in changes.items()}
     return encode(raw), Fields(raw)
 

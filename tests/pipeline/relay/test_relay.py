@@ -56,7 +56,7 @@ async def test_arbitrary_fields_reach_the_worker_unchanged(relay):
             assert answer.error["param"] == "n"
             continue
         *fields, (last, _) = as_written(worker.bodies.pop())
-        unset = [(name, None) for name in known]
+        unset = [(name, None) for name in ("temperature", "n", "model")]
         fields, sent = ([f for f in each if f not in unset] for each in (fields, as_written(body)))
         assert (fields, last) == (sent, "rid")
 
