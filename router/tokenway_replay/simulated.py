@@ -15,6 +15,7 @@ from tokenway.peers.publisher import with_publisher
 from tokenway.peers.subscriber import PlacementSubscriber
 from tokenway.server.policies import make_selector
 from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT, Tenant
 from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
 from tokenway_pipeline.fleet import LiveFleet, Pool, Profile, Role, Worker
 from tokenway_pipeline.fleet.features import Feature
@@ -27,7 +28,6 @@ from tokenway_pipeline.relay.preparing import prepare_relay
 from tokenway_pipeline.selection import Selector
 from tokenway_pipeline.traffic import Ticket, Traffic
 from tokenway_pipeline.traffic.admission import Admission
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 from tokenway_pipeline.traffic.usage import Usage
 from tokenway_replay.engine_model import EngineModel
 from tokenway_replay.results import Outcome, Result

@@ -8,7 +8,7 @@ from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.config.sources.file import read_documents, value_of
 from tokenway.config.tenants import TenantList, key_digest, read_tenants
-from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_replay.trace import Record
 
 

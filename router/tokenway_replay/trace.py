@@ -14,7 +14,7 @@ import msgspec
 from tqdm import tqdm
 
 from tokenway.config.options import ConfigError
-from tokenway_pipeline.traffic.tenants import NAME, NAME_RULE
+from tokenway_pipeline.base.tenants import NAME, NAME_RULE
 from tokenway_replay.results import Outcome, Result
 
 # Ids from 1,024 to 17,407 are ordinary tokens in any real vocabulary.

@@ -6,6 +6,7 @@ A name can reach a model in many ways, so the list is compared with what the nam
 from collections.abc import Sequence
 
 from tokenway_pipeline.base.errors import FieldError, NoWorkerError, TokenwayError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool
 from tokenway_pipeline.preparation.bodies import Payload
 from tokenway_pipeline.preparation.pools import (
@@ -15,7 +16,6 @@ from tokenway_pipeline.preparation.pools import (
     resolve_alias,
 )
 from tokenway_pipeline.preparation.prepared import Job, Relay
-from tokenway_pipeline.traffic.tenants import Tenant
 
 EVERY_ADAPTER = "*"
 

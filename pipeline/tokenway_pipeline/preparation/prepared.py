@@ -10,6 +10,7 @@ from msgspec import field
 from tokenway_pipeline.base.errors import TokenwayError
 from tokenway_pipeline.base.records import Record
 from tokenway_pipeline.base.settings import RequestSettings
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT, Tenant
 from tokenway_pipeline.base.trace_context import TraceContext
 from tokenway_pipeline.fleet import LiveFleet, Pool, Worker
 from tokenway_pipeline.fleet.cache import Cursor
@@ -22,7 +23,6 @@ from tokenway_pipeline.preparation.bodies import Payload
 from tokenway_pipeline.preparation.pools import find_pool, resolve_alias
 from tokenway_pipeline.preparation.priority import rank_of
 from tokenway_pipeline.traffic.queue import Claim
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 from tokenway_pipeline.traffic.usage import Demand, Usage
 
 if TYPE_CHECKING:  # These come later, and import this module.

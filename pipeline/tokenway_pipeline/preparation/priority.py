@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT, Tenant
 from tokenway_pipeline.fleet import Pool, Worker
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.preparation.audit import Audit
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 
 FIELD = "priority"
 _OPERATOR = (DEFAULT_TENANT.name, DEFAULT_TENANT.priority)

@@ -3,9 +3,9 @@
 from hashlib import sha256
 
 from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.ports.engine import CacheKeys
 from tokenway_pipeline.preparation.prepared import Sample
-from tokenway_pipeline.traffic.tenants import Tenant
 
 # What a refusal names, since no field of the request asks for the salt.
 SALT_FLAG = "--isolate-tenant-caches"

@@ -6,11 +6,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.preparation.bodies import Fields
 from tokenway_pipeline.preparation.schemas import Body
 from tokenway_pipeline.relay.tensors import TENSOR_KEYS
-from tokenway_pipeline.traffic.tenants import Tenant
 
 if TYPE_CHECKING:
     from tokenway_pipeline.relay.job import RelayJob

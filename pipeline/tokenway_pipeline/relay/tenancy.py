@@ -3,13 +3,13 @@
 from typing import Any
 
 from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.fleet.features import Feature
 from tokenway_pipeline.preparation.audit import Audit
 from tokenway_pipeline.preparation.bodies import Fields
 from tokenway_pipeline.preparation.prepared import Request
 from tokenway_pipeline.preparation.salting import SALT_FLAG, tenant_salt
-from tokenway_pipeline.traffic.tenants import Tenant
 
 _SHARED_IDS = "ignored, since the worker would not keep two tenants' ids apart"
 

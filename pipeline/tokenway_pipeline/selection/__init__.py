@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenway_pipeline.base.clock import Clock
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT
 from tokenway_pipeline.fleet import Lineup, Pool, Role, Worker
 from tokenway_pipeline.preparation.prepared import Job, Sample
 from tokenway_pipeline.selection.filters import (
@@ -24,7 +25,6 @@ from tokenway_pipeline.selection.room import reservation, seconds_until_room
 from tokenway_pipeline.selection.standing import RecentPriorities
 from tokenway_pipeline.traffic import Ticket
 from tokenway_pipeline.traffic.queue import LEVELS, Claim
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 # Before any `priority`, so that a broken stream does not wait behind its tenant's whole backlog.
 _RANK_OF_A_RETRY = -(2**64)

@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from tokenway_pipeline.base.records import Record
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT
 from tokenway_pipeline.ports.store import StoreError
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 ID_BYTES = 4
 DAY_SECONDS = 86_400

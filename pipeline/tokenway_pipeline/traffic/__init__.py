@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Container, Iterable
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet import LiveFleet
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.ports.observer import Observer
 from tokenway_pipeline.traffic.admission import Admission
 from tokenway_pipeline.traffic.limits import Charge, Limits
 from tokenway_pipeline.traffic.queue import Claim, FairQueue, Turn
-from tokenway_pipeline.traffic.tenants import Tenant
 from tokenway_pipeline.traffic.usage import Usage
 
 T = TypeVar("T")

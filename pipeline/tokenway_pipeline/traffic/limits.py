@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tokenway_pipeline.base.errors import LimitError
-from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.traffic.usage import Usage
 
 # For each sample. It is about a minute of output from a busy engine.

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar, get_args
 
 from tokenway_pipeline.base.records import Record
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Priority, Tenant
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT, Priority, Tenant
 
 T = TypeVar("T")
 # The lowest number goes first.

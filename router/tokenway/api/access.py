@@ -16,7 +16,7 @@ from tokenway.config.access import TENANT_HEADER
 from tokenway.config.options import ConfigError
 from tokenway.config.tenants import TenantList, key_digest
 from tokenway_pipeline.base.errors import TokenwayError
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, NAME, NAME_RULE, Tenant
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT, NAME, NAME_RULE, Tenant
 
 logger = logging.getLogger(__name__)
 

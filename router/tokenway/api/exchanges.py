@@ -15,11 +15,11 @@ from tokenway.observability.metrics import Metrics
 from tokenway.observability.observer import RouteObserver, RouteObservers
 from tokenway_pipeline.base.errors import LimitError, TokenwayError, WorkerError
 from tokenway_pipeline.base.settings import RequestSettings
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.ports.client import Client
 from tokenway_pipeline.preparation.prepared import Request
 from tokenway_pipeline.run import Pipeline
-from tokenway_pipeline.traffic.tenants import Tenant
 from tokenway_pipeline.traffic.usage import Usage
 
 Response_co = TypeVar("Response_co", covariant=True)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from tokenway.config.options import COUNT, ConfigError, bounded, did_you_mean
 from tokenway.config.sources.raw import Value
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, NAME, NAME_RULE, Priority, Tenant
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT, NAME, NAME_RULE, Priority, Tenant
 
 if TYPE_CHECKING:
     import yaml

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from tokenway.config import RouterConfig
 from tokenway.config.options import did_you_mean
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet import Catalog
 from tokenway_pipeline.preparation.allowed_models import EVERY_ADAPTER
 from tokenway_pipeline.preparation.pools import expand_alias, served_names
-from tokenway_pipeline.traffic.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 

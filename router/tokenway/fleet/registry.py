@@ -18,11 +18,11 @@ from tokenway.fleet.models import NameHistory, settle_model
 from tokenway.fleet.monitor import Monitor
 from tokenway.fleet.name_warnings import NameWarnings
 from tokenway_pipeline.base.errors import TokenwayError, WorkerError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet import PLACEHOLDER_MODEL, Catalog, Pool, Role, Worker, can_serve
 from tokenway_pipeline.fleet.health import Health
 from tokenway_pipeline.model import Model
 from tokenway_pipeline.model.files import ModelFileError
-from tokenway_pipeline.traffic.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from aiohttp.http import HttpProcessingError
 
 from tokenway_pipeline.base.ids import new_id
-from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.traffic.usage import Usage
 
 # Has a line for each finished request.

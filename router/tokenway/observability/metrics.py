@@ -15,9 +15,9 @@ from tokenway.observability.collectors import (
     TrafficReadings,
     WorkerReadings,
 )
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT
 from tokenway_pipeline.run import Pipeline
 from tokenway_pipeline.sessions.records import Reason
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _STAGE_BUCKETS = (0.00005, 0.0002, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600)

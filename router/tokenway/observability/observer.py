@@ -1,8 +1,8 @@
 """Turns what the pipeline reports into metrics."""
 
 from tokenway.observability.metrics import Metrics
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT
 from tokenway_pipeline.ports.observer import Stage, Stopwatch, Wait
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
 
 
 class RouteObserver:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 from tokenway.peers import Peers
 from tokenway.peers.messages import Method, TenantReport, TenantUse
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.traffic.limits import Limits
-from tokenway_pipeline.traffic.tenants import Tenant
 
 # A peer that is frozen or cut off holds up a round for this long, until it counts as dead.
 _PATIENCE_SECONDS = 0.5

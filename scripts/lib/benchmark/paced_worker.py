@@ -48,7 +48,6 @@ class PacedWorker:
     def __init__(self, simulator: Transport, messages: list[bytes]) -> None:
         self.simulator, self.messages = simulator, messages
         self.connections: set[_Connection] = set()
-        self.lateness: list[float] = []  # of each step, in seconds
 
     def connection(self) -> asyncio.Protocol:
         return _Connection(self)
@@ -57,7 +56,6 @@ class PacedWorker:
         loop, due = asyncio.get_running_loop(), first_at
         while True:
             await asyncio.sleep(due - loop.time())
-            self.lateness.append(loop.time() - due)
             for connection in self.connections:
                 connection.step()
             due = max(due + seconds, loop.time())

@@ -31,6 +31,7 @@ SATURATION = "saturation"
 TOKENS_PER_SECOND = 40
 _STEP_SECONDS = 1 / TOKENS_PER_SECOND
 _WORKERS = 8
+_CORES = sorted(os.sched_getaffinity(0))  # The first runs the workers and the clients.
 _FIRST_STREAMS, _GROWTH, _PRECISION = 300, 1.5, 1.04
 # A router that slows every stream a little would keep its gaps short, and fall ever further behind.
 _MOST_SECONDS_BEHIND = 0.25
@@ -49,7 +50,6 @@ async def measure_saturation(setup: Setup, processes: Sequence[int]) -> Saturati
         for router, cores in (*entrants, *((peer, 1) for peer in peers)):
             async with noting_failure(result.row, router.name):
                 searches.append(await _Search.start(router, cores, fleet, setup, stack))
-        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         # The routers take turns, since the machine's speed drifts.
         for _ in range(setup.rounds):
             for search in searches:
@@ -86,6 +86,8 @@ async def _paced_fleet(setup: Setup) -> AsyncIterator[_Fleet]:
     async with start_simulator(setup.model) as simulator, AsyncExitStack() as stack:
         transport = Http2Transport(Endpoint(LOOPBACK, simulator.port))
         stack.push_async_callback(transport.close)
+        os.sched_setaffinity(0, _CORES[:1])
+        stack.callback(os.sched_setaffinity, 0, _CORES)
         workers, urls = [PacedWorker(transport, output_messages(ids)) for _ in range(_WORKERS)], []
         for number, worker in enumerate(workers):
             server = await loop.create_server(worker.connection, LOOPBACK, 0)
@@ -103,7 +105,6 @@ class _Search:
     target: RouterTarget
     fleet: _Fleet
     ask: Callable[[], Ask]
-    load_cores: list[int]
     guess: int = _FIRST_STREAMS
     growth: float = _GROWTH
 
@@ -112,8 +113,7 @@ class _Search:
         cls, router: Router, cores: int, fleet: _Fleet, setup: Setup, stack: AsyncExitStack
     ) -> "_Search":
         """The router gets the last cores. If it takes them all, it shares one with the load."""
-        available = sorted(os.sched_getaffinity(0))
-        pinned = ("taskset", "--cpu-list", ",".join(map(str, available[-cores:])), *router.command)
+        pinned = ("taskset", "--cpu-list", ",".join(map(str, _CORES[-cores:])), *router.command)
         flags = ["--policy", "round_robin", "--worker-urls", *fleet.urls]
         starting = start_router(replace(router, command=pinned), setup.model, flags)
         server = await stack.enter_async_context(starting)
@@ -121,7 +121,7 @@ class _Search:
         target = RouterTarget(server.port)
         stack.push_async_callback(target.aclose)
         ask = partial(STREAMS.flow.ask, setup.prompts.anew(), fleet.reply.completion_tokens)
-        search = cls(router.name, server.process.pid, target, fleet, ask, available[:1])
+        search = cls(router.name, server.process.pid, target, fleet, ask)
         await search.offer(_FIRST_STREAMS // 10)
         return search
 
@@ -149,7 +149,6 @@ class _Search:
 
     async def offer(self, streams: int) -> LoadStep:
         """Streams arrive evenly for twice their length. Only the second half is measured."""
-        os.sched_setaffinity(0, self.load_cores)
         seconds = self.fleet.reply.completion_tokens * _STEP_SECONDS
         asks = [self.ask() for _ in range(2 * streams)]
         requests = [self.target.encode(ask) for ask in asks]

@@ -8,7 +8,7 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from tokenway.config.options import ConfigError
-from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_replay.settings import ReplaySettings
 from tokenway_replay.simulated import replay_simulated
 from tokenway_replay.trace import Record

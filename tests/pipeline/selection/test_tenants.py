@@ -11,8 +11,8 @@ from tokenway.config import RouterConfig
 from tokenway.fleet.reports import take_report
 from tokenway.server.policies import make_selector
 from tokenway_pipeline.base.records import replace
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet import Role
-from tokenway_pipeline.traffic.tenants import Tenant
 from tokenway_replay.settings import ReplaySettings
 from tokenway_replay.simulated import as_job, idle_pool, new_ticket, replay_simulated
 from tokenway_replay.trace import Record, request_body

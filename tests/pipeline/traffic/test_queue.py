@@ -1,8 +1,8 @@
 import asyncio
 from collections import Counter
 
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.traffic.queue import Claim, FairQueue
-from tokenway_pipeline.traffic.tenants import Tenant
 from tokenway_replay.simulated import new_ticket
 
 HIGH, LOW = Tenant("high", "high"), Tenant("low", "low")

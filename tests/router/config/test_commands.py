@@ -42,7 +42,7 @@ def test_a_router_and_a_worker_start_from_files_and_variables(tiny_model, tmp_pa
 
 
 def test_the_documented_mistake_gets_the_documented_message(tmp_path, capsys):
-    example, message = re.findall(r"```\w+\n(.*?)```", DOC, re.DOTALL)
+    example, *_, message = re.findall(r"```\w+\n(.*?)```", DOC, re.DOTALL)
     (tmp_path / "tokenway.yaml").write_text(example.replace("policy", "polcy"))
     assert main(["serve", "--config", "tokenway.yaml"]) == 2
     assert capsys.readouterr().err == message

@@ -8,7 +8,7 @@ from tokenway.config import RouterConfig
 from tokenway.config.options import ConfigError
 from tokenway.config.tenants import key_digest
 from tokenway.launch_router import parse_router_args
-from tokenway_pipeline.traffic.tenants import Tenant
+from tokenway_pipeline.base.tenants import Tenant
 
 
 def hashed(key):

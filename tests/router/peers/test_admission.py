@@ -6,9 +6,9 @@ import pytest
 from tokenway.server.processes.admission import SharedCounter, new_shared_counts
 from tokenway_pipeline.base.errors import OverloadError
 from tokenway_pipeline.base.settings import AdmissionSettings
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.traffic.admission import Admission
 from tokenway_pipeline.traffic.queue import Claim
-from tokenway_pipeline.traffic.tenants import Tenant
 
 NOBODY = Mock()  # observes
 

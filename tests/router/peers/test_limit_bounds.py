@@ -12,8 +12,8 @@ from tokenway.peers import Peers
 from tokenway.peers.bus import MessageBus
 from tokenway.peers.tenant_limits import SharedLimits
 from tokenway_pipeline.base.errors import LimitError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.traffic.limits import MOST_HELD_TOKENS, Limits
-from tokenway_pipeline.traffic.tenants import Tenant
 from tokenway_pipeline.traffic.usage import Demand, Usage
 
 

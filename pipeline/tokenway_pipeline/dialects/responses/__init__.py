@@ -13,6 +13,7 @@ import msgspec
 from tokenway_pipeline.base.errors import FieldError
 from tokenway_pipeline.base.json import to_json
 from tokenway_pipeline.base.records import Record, replace
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.dialects.responses.items import Transcript, kind_of
 from tokenway_pipeline.dialects.responses.request import Json, ResponsesRequest, text_at
@@ -44,7 +45,6 @@ from tokenway_pipeline.preparation.prepared import Prepared, Request
 from tokenway_pipeline.preparation.sampling import read_constraints
 from tokenway_pipeline.processing.writers import ReplyWriter
 from tokenway_pipeline.relay.rules import COMPLETION, PROMPT, RelayRules
-from tokenway_pipeline.traffic.tenants import Tenant
 
 _OWN_NAMES = {
     "messages[].reasoning_content": "input[].reasoning",

@@ -19,10 +19,10 @@ from tokenway_pipeline.base.errors import FieldError, TokenwayError
 from tokenway_pipeline.base.ids import new_id
 from tokenway_pipeline.base.json import encode
 from tokenway_pipeline.base.records import Record
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT, Tenant
 from tokenway_pipeline.dialects.responses.items import as_listed, kind_of
 from tokenway_pipeline.dialects.responses.request import Json
 from tokenway_pipeline.ports.store import Fork, Store, StoreError
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT, Tenant
 
 logger = logging.getLogger(__name__)
 

@@ -21,10 +21,10 @@ from tokenway.config.options import ConfigError
 from tokenway.config.tls import KeyPair, ServerTls
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_pipeline.base.errors import TokenwayError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.dialects import DIALECTS
 from tokenway_pipeline.dialects.openai.chat import ChatDialect
 from tokenway_pipeline.dialects.sglang.generate import GenerateDialect
-from tokenway_pipeline.traffic.tenants import Tenant
 
 # For the statuses of the calls that have just ended.
 _FAREWELL_SECONDS = 0.5

@@ -24,8 +24,8 @@ from tokenway.api.http.wire import WriteBatch
 from tokenway.api.warnings import WARNING_HEADER
 from tokenway.config import RouterConfig
 from tokenway.peers import Peers
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.dialects.dialect import Dialect
-from tokenway_pipeline.traffic.tenants import Tenant
 
 Routes = list[tuple[str, str, Handler]]
 

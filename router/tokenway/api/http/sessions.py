@@ -14,6 +14,7 @@ from tokenway.api.http.exchange import HttpExchange
 from tokenway.api.http.wire import WriteBatch
 from tokenway.api.warnings import warning_headers
 from tokenway_pipeline.base.errors import FieldError, TokenwayError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.dialects.dialect import Dialect
 from tokenway_pipeline.fleet import LiveFleet, Pool
 from tokenway_pipeline.preparation.allowed_models import AllowedModels
@@ -36,7 +37,6 @@ from tokenway_pipeline.sessions.trajectories import (
     summarize,
 )
 from tokenway_pipeline.sessions.turns import SessionDialect, turn_alias
-from tokenway_pipeline.traffic.tenants import Tenant
 
 SESSION = "/sessions/{session_id}"
 AGENT_PATHS = (

@@ -9,10 +9,10 @@ from tokenway.api.exchanges import OpenExchanges
 from tokenway.api.http.bodies import json_response
 from tokenway.fleet.registry import Registry
 from tokenway.peers import Peers
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.fleet import Pool
 from tokenway_pipeline.preparation.allowed_models import AllowedModels
 from tokenway_pipeline.preparation.pools import UnknownLoraError, lora_in_model, served_names
-from tokenway_pipeline.traffic.tenants import Tenant
 
 
 class StatusRoutes:

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from tokenway.api.http.bodies import json_response, read_body
 from tokenway_pipeline.base.errors import FieldError
+from tokenway_pipeline.base.tenants import Tenant
 from tokenway_pipeline.dialects.responses.storing import ResponseStore
 from tokenway_pipeline.preparation.schemas import Body
-from tokenway_pipeline.traffic.tenants import Tenant
 
 
 class _Query(Body):

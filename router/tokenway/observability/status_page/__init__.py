@@ -16,7 +16,7 @@ from tokenway.api.http.workers import WorkerRoutes, describe_worker
 from tokenway.config import RouterConfig
 from tokenway.fleet.registry import Registry
 from tokenway.observability.metrics import Metrics
-from tokenway_pipeline.traffic.tenants import DEFAULT_TENANT
+from tokenway_pipeline.base.tenants import DEFAULT_TENANT
 
 _USED = ("prompt", "completion")
 _SHOWN_SETTINGS = ("name", "priority", "max_concurrent_requests", "tokens_per_minute")
