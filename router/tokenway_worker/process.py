@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import signal
 import sys
@@ -73,6 +74,7 @@ async def _serve_until_signalled(
 ) -> None:
     signalled = asyncio.Event()
     async with beside, serve(engine, settings) as serving:
+        gc.freeze()  # Else each full collection holds up every stream, to walk the imports.
         for number in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(number, signalled.set)
         if settings.disaggregation_mode == "prefill":
