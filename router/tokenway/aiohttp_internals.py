@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol, cast
 
-from aiohttp import StreamReader, web
+from aiohttp import ClientResponse, StreamReader, web
 from aiohttp.http import HttpProcessingError, RawRequestMessage
 from aiohttp.typedefs import Handler
 
@@ -162,38 +162,90 @@ class AlreadySent(web.StreamResponse):
 
 # A worker's reply.
 
-_takers: dict[StreamReader, Callable[[bytes], None]] = {}
+_pushes: dict[StreamReader, "_Push"] = {}
 
 
-async def push_body(content: StreamReader, take: Callable[[bytes], None]) -> None:
+async def push_body(response: ClientResponse, take: Callable[[bytes], None]) -> None:
     """Gives `take` the bytes as they come, with no task woken for each, until the body's end.
 
-    `take` runs inside aiohttp's parser, and must not raise.
+    `take` runs inside the socket's callback, and must not raise.
     """
+    content = response.content
     while data := content.read_nowait():
         take(data)
     if content.at_eof():
         return
-    _takers[content] = take
+    push = _pushes[content] = _Push(take)
     content.__class__ = _PushingReader  # aiohttp has no way to ask for a reader of one's own.
+    if "Transfer-Encoding" in response.headers and "Content-Encoding" not in response.headers:
+        push.stand_before(content._protocol)
+        content.on_eof(push.step_aside)  # The connection can be reused before this task wakes.
     try:
         # Bytes come this way only if a later aiohttp feeds its reader by other means.
         while data := await content.readany():
             take(data)
     finally:
-        del _takers[content]
+        push.step_aside()
+        del _pushes[content]
+
+
+class _Push:
+    """Can read the socket ahead of aiohttp's parser, to spare it a stream's usual read.
+
+    That is one whole chunk, where the last one ended. It would leave the parser as it was.
+    """
+
+    __slots__ = ("_is_between_chunks", "_protocol", "ended_chunk", "take")
+
+    def __init__(self, take: Callable[[bytes], None]) -> None:
+        self.take = take
+        self.ended_chunk = False  # whether that is the last thing that the parser did
+        self._is_between_chunks = False
+        self._protocol: Any = None
+
+    def stand_before(self, protocol: Any) -> None:
+        self._protocol = protocol
+        protocol.data_received = self._data_received
+        self._tell_transport()
+
+    def step_aside(self) -> None:
+        if self._protocol is not None:
+            del self._protocol.data_received
+            self._tell_transport()
+            self._protocol = None
+
+    def _tell_transport(self) -> None:
+        """uvloop keeps the method that it found when it was given the protocol."""
+        if (transport := self._protocol.transport) is not None and not transport.is_closing():
+            transport.set_protocol(self._protocol)
+
+    def _data_received(self, data: bytes) -> None:
+        if self._is_between_chunks:
+            size, _, rest = data.partition(b"\r\n")
+            if size == b"%x" % (len(rest) - 2) and rest.endswith(_END_OF_EVENTS):
+                self.take(rest[:-2])
+                return
+        self.ended_chunk = False
+        type(self._protocol).data_received(self._protocol, data)
+        self._is_between_chunks = self.ended_chunk and data.endswith(_END_OF_EVENTS)
+
+
+# How a chunk of events ends, and no part of the next chunk's head does.
+_END_OF_EVENTS = b"\n\r\n"
 
 
 class _PushingReader(StreamReader):
     __slots__ = ()
 
     def feed_data(self, data: bytes, size: int = 0) -> bool:
-        if data and (take := _takers.get(self)):
-            take(data)
+        if data and (push := _pushes.get(self)):
+            push.ended_chunk = False
+            push.take(data)
         return False
 
     def begin_http_chunk_receiving(self) -> None:
         pass
 
     def end_http_chunk_receiving(self) -> None:
-        pass
+        if push := _pushes.get(self):
+            push.ended_chunk = True

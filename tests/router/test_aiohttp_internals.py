@@ -2,10 +2,14 @@
 
 import asyncio
 import gzip
+import random
+import ssl
 from contextlib import AsyncExitStack
+from itertools import pairwise
 
 import aiohttp
 import pytest
+import trustme
 from aiohttp import web
 
 from tests.support.simulators import until
@@ -175,8 +179,71 @@ async def test_a_reply_is_pushed_from_the_parser_and_its_connection_serves_again
             taken.clear()
             async with session.post("/") as response:
                 await internals.push_body(
-                    response.content, lambda data: taken.append((data, asyncio.current_task()))
+                    response, lambda data: taken.append((data, asyncio.current_task()))
                 )
             assert taken[0][0] == b"early"
             assert taken[1:] == [(b"one", None), (b"two", None)]  # in no task
     assert len(peers) == 1
+
+
+def chunked(pieces):
+    return [b"%x\r\n%b\r\n" % (len(piece), piece) for piece in (*pieces, b"")]
+
+
+async def push_reads(reads, header=b"", secure=False):
+    """What is pushed, and how many reads reach aiohttp's parser, when these come one by one."""
+    taken, parsed, listening = [], [], asyncio.Event()
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n%b\r\n" % header)
+        await listening.wait()
+        for data in reads:
+            writer.write(data)
+            for _ in range(3):
+                await asyncio.sleep(0)
+        writer.close()
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if secure else None
+    if secure:
+        trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
+    server = await asyncio.start_server(answer, "127.0.0.1", 0, ssl=tls)
+    url = "{}://{}:{}".format("https" if secure else "http", *server.sockets[0].getsockname())
+    async with server, aiohttp.request("GET", url, ssl=False) as response:
+        protocol = response.connection.protocol
+
+        class Counting(type(protocol)):
+            def data_received(self, data):
+                parsed.append(data)
+                super().data_received(data)
+
+        protocol.__class__ = Counting
+        listening.set()
+        await internals.push_body(response, taken.append)
+    return b"".join(taken), len(parsed)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_whole_chunks_of_events_are_pushed_without_the_parser(secure):
+    events = [b"data: %d\n\n" % number for number in range(20)]
+    assert await push_reads(chunked(events), secure=secure) == (b"".join(events), 2)
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_a_body_that_looks_like_chunks_is_pushed_whole_however_it_is_cut(seed):
+    draw = random.Random(seed)
+    lookalike = b"2\r\na\n\r\n"
+    parts = b"data: 1\n\n", b"\n\r\n", lookalike
+    pieces = [b"".join(draw.choices(parts, k=draw.randint(1, 3))) for _ in range(12)]
+    wire = b"".join(chunked(pieces))
+    cuts = [at for at in range(len(wire)) if wire[:at].endswith(b"\n") and draw.random() < 0.4]
+    reads = [wire[start:end] for start, end in pairwise([0, *cuts, len(wire)])]
+    assert (await push_reads(reads))[0] == b"".join(pieces)
+
+
+async def test_a_compressed_body_is_never_pushed_as_it_came():
+    text = b"data: 1\n\n" * 4
+    stored = gzip.compress(text, compresslevel=0)  # which holds the text as it is
+    start = stored.index(text)
+    pieces = stored[:start], text[:9], text[9:18], text[18:], stored[start + len(text) :]
+    assert (await push_reads(chunked(pieces), b"Content-Encoding: gzip\r\n"))[0] == text

@@ -83,15 +83,14 @@ class RunningLeg:
             self.call.cancel()
             self._attempt.failed(self, error)
 
-    def _note_output(self, ids: Sequence[int] = ()) -> float:
-        now = self._attempt.heard = self._health.heard = perf_counter()
+    def _note_output(self, ids: Sequence[int] = ()) -> None:
+        self._attempt.heard = self._health.heard = perf_counter()
         if self._is_silent:
             self._is_silent = False
             self._pass_trial()
             if self._health.silent_with:
                 self._health.answered(self._attempt.healths, self._attempt.failed_requests)
             self._attempt.first_output(is_first_token=self._is_stream or len(ids) == 1)
-        return now
 
     def _pass_trial(self) -> None:
         if self.is_trial:

@@ -33,6 +33,10 @@ class OutputSearch:
         self._aborted = False
         self._counts: list[int] = []  # of the tokens of each sample, from the first abort on
 
+    @property
+    def is_looking(self) -> bool:
+        return bool(self._due)
+
     def scan(self, piece: bytes) -> None:
         if self._due:
             piece = outline(piece)

@@ -47,6 +47,11 @@ class Editor:
         self._has_seen_sglext = False
         self._open_ref = b""  # the start of a store reference that the last piece cut short
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing more is to be changed or looked for."""
+        return not (self._client_ids or self.parses or self.output_search.is_looking)
+
     def read_prefill(self, pieces: list[bytes], *, stream: bool) -> bool:
         """Whether prefill was aborted. Raises the failure that its 200 may hide."""
         skeleton = self._shelf.lift(pieces)

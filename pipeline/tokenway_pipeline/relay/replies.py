@@ -22,6 +22,7 @@ class StreamedBody:
         "_editor",
         "_events",
         "_head",
+        "_is_plain",
         "_preamble",
         "_relay",
         "_reply",
@@ -37,6 +38,7 @@ class StreamedBody:
         self.cutter = EventCutter()
         # Held until output follows, so that another worker can still take over. Then None.
         self._preamble: bytes | None = b""
+        self._is_plain = False  # whether output now passes with nothing to do but count it
         self.held: list[bytes] = []  # to be taken again when prefill has finished
         self.latest = (b"", b"")  # the last two writes, where the token counts are
         self._events = -relay.rules.events_without_tokens * relay.count
@@ -44,6 +46,10 @@ class StreamedBody:
     def take(self, events: bytes, owes_prefill: bool) -> ReplyBytes:
         """Gives what the client may see now."""
         reply, editor = self._reply, self._editor
+        if self._is_plain and (count := events.count(b"data: {")):
+            self.latest = (self.latest[1], events)
+            self._events += count
+            return events
         if self._preamble is not None:
             # After a comment of the router's, the mark would hide a field.
             events = events.removeprefix(BOM_UTF8)
@@ -68,6 +74,7 @@ class StreamedBody:
         if events:
             self.latest = (self.latest[1], events)
             self._events += events.count(b"data: {") or events.count(b"data:{")
+        self._is_plain = editor.is_idle and not reply.is_strict
         return editor.fill_in(events) if editor.merges else events
 
     def flush(self) -> bytes:

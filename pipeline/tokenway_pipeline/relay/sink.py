@@ -180,9 +180,12 @@ class RelayLeg(RunningLeg):
             return
         except Exception as error:
             self._attempt.crashed(error)
-        if self._is_silent and self.role is not Role.PREFILL:
-            self._attempt.generating()
-        self._sink.seconds += self._note_output() - began
+        if self._is_silent:
+            if self.role is not Role.PREFILL:
+                self._attempt.generating()
+            self._note_output()
+        now = self._attempt.heard = self._health.heard = perf_counter()
+        self._sink.seconds += now - began
 
     def on_end(self) -> None:
         if self._attempt.open and (read := self._sink.long_reading(self.role)):

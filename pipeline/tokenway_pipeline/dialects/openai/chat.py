@@ -185,8 +185,7 @@ class ChatChoice(OpenAIChoice):
                 events += self._event(_delta([piece]))
                 continue
             key = piece.index if isinstance(piece, CallArguments) else type(piece)
-            before, after = self._frames.get(key) or self._add_frame(key, piece)
-            events += b"".join((before, encode(piece.text), after))
+            events += encode(piece.text).join(self._frames.get(key) or self._add_frame(key, piece))
         return events
 
     def _add_frame(

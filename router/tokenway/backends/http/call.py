@@ -121,7 +121,7 @@ class RelayCall:
         self._socket = response.connection and response.connection.transport
         # The connection serves other requests after this one, so it must not stay paused.
         response.content.on_eof(self._let_go_of_socket)
-        await push_body(response.content, self._take)
+        await push_body(response, self._take)
 
     def _take(self, data: bytes) -> None:
         if self._open:
