@@ -12,8 +12,8 @@ ENDING      The output is complete or aborted, but legs are still open. Their la
 SETTLED     `outcome` is set, and every leg that was open is cancelled.
 
 An attempt never goes back, and an event that `_TRANSITIONS` does not list for a state changes
-nothing. A leg's failure fails the attempt, unless the sink already has everything or the attempt
-was aborted. An abort is no state of its own: it leads to ENDING, and marks the reply. A
+nothing. A leg's failure or silence fails the attempt, unless the sink already has everything or
+the attempt was aborted. An abort is no state of its own: it leads to ENDING, and marks the reply. A
 retraction is an abort after which the retry loop may go on.
 
 Only a leg's end confirms an abort. A leg that is still open when an aborted attempt settles is not
@@ -343,7 +343,7 @@ class Attempt:
             self._blame_silent_pair(self.open[0], self.open[1], error)
         elif self.open:
             self.open[-1].blame(error)
-        return self._settle(error)
+        return self._settle(None if self.sink.has_everything() else error)
 
     def _blame_silent_pair(self, one: OpenLeg, other: OpenLeg, error: WorkerError) -> None:
         """Either can keep the other waiting. A worker that serves others meanwhile is cleared."""

@@ -87,8 +87,8 @@ class Generation:
     def append(self, tokens: Tokens, finish: Finish | None) -> None:
         """Takes tokens as they are, from a caller that knows where the output ends."""
         self.output.extend(tokens)
-        self.finish = finish
         length = len(self.output.ids)
+        self.finish = None if length == self.cutoff else finish  # A fault can take the end alone.
         if finish or length == self.cutoff:
             self._halt()
         elif length >= self._wake_reader_at:

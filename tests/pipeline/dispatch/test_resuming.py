@@ -64,9 +64,10 @@ async def test_a_stop_string_can_span_the_move(start, tokenizer):
     assert last["meta_info"]["finish_reason"]["type"] == "stop"
 
 
-async def test_a_worker_that_dies_after_the_last_token_costs_nothing(start):
-    cluster = await start(count=2, **FAST)
-    fail_next(cluster, after_tokens=12)
+@pytest.mark.parametrize("kind", ["fail", "truncate", "hang"])
+async def test_a_worker_that_dies_after_the_last_token_costs_nothing(start, kind):
+    cluster = await start(count=2, inter_token_timeout_secs=0.4, **FAST)
+    fail_next(cluster, kind, after_tokens=12)
     *_, last = await cluster.stream("/generate", generate())
     assert last["meta_info"]["finish_reason"] == {"type": "length", "length": 12}
     assert sum(len(worker.requests) for worker in cluster.workers) == 1
