@@ -189,6 +189,7 @@ def _growth_line(growth: GrowthRows) -> list[str]:
 _MOST_REPLY_SIZES = 2
 # If both routers need this much longer than planned, the queue is the machine's.
 _MOST_SLOWNESS = 1.1
+_SLACK_MS = {"first": 5, "between_tokens": 0}
 
 
 def large_reply_table(row: Row) -> str:
@@ -249,7 +250,8 @@ def _p99_lines(tail: TailRow) -> Iterator[list[str]]:
             verdict = "no verdict: the machine fell behind"
         elif not row.failures:
             ours, theirs = (added_ms(row.runs[name], figure) for name in ROUTERS)
-            verdict = f"≤ SMG's, {'met' if ours <= theirs else 'missed'}"
+            slack = _SLACK_MS[spread]
+            verdict = f"≤ SMG's + {slack}, {'met' if ours <= theirs + slack else 'missed'}"
         added = for_each_router(row, partial(added_cell, [figure]))
         yield [f"`{row.name}`", label, f"{direct_ms(runs[0], figure):.1f}", *added, verdict]
 

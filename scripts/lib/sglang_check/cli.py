@@ -20,7 +20,7 @@ from lib.sglang_check.comparing import Difference, differences
 from lib.sglang_check.deliberate import read_deliberate
 from lib.sglang_check.episodes import check_episodes
 from lib.sglang_check.images import check_images
-from lib.sglang_check.queueing import check_queue
+from lib.sglang_check.queueing import check_priority, check_queue
 from lib.sglang_check.sampling import DEFAULTS, sampling_cases, with_model_defaults
 from lib.sglang_check.scheduler_log import SchedulerLog
 from lib.sglang_check.servers import ROOT, Setup, Urls, Way, serving
@@ -100,6 +100,9 @@ async def _run(setup: Setup, args: argparse.Namespace) -> int:
         failures = [await _Round(session, setup, name, args).run() for name in args.defaults]
         if "grpc-v1" in args.ways and fnmatchcase("queue", args.cases) and not args.pair:
             failures.append(await check_queue(session, setup))
+        if fnmatchcase("priority", args.cases) and not args.pair:
+            ways = [way for way in args.ways if way in ("tokens", "grpc-v1", "extended")]
+            failures += [await check_priority(session, setup, way) for way in ways]
         if fnmatchcase("images", args.cases):
             failures.append(await check_images(session, setup, args.ways, pair=args.pair))
         if not args.pair:

@@ -1,4 +1,4 @@
-"""Keeps requests in the queue of SGLang 1.0's gRPC server for longer than that server waits."""
+"""Keeps requests in SGLang's queue: for longer than its gRPC server waits, and with priorities."""
 
 import asyncio
 from math import ceil
@@ -8,7 +8,7 @@ import aiohttp
 
 from lib.harness.processes import BenchmarkError
 from lib.sglang_check.cases import generate
-from lib.sglang_check.servers import Setup, serving
+from lib.sglang_check.servers import Setup, Way, serving
 
 _REQUESTS, _ENGINE_TIMEOUT = 12, 2
 _FLAGS = ("--max-running-requests=1", f"--grpc-response-timeout-secs={_ENGINE_TIMEOUT}")
@@ -44,3 +44,31 @@ async def check_queue(session: aiohttp.ClientSession, setup: Setup) -> int:
         flush=True,
     )
     return len(wrong)
+
+
+_PRIORITIES = 1, 5, 3  # too close together for one to displace a running request
+_PRIORITY_FLAGS = ("--max-running-requests=1", "--enable-priority-scheduling")
+_BLOCKING_TOKENS, _SECONDS_APART = 1500, 0.1
+
+
+async def check_priority(session: aiohttp.ClientSession, setup: Setup, way: Way) -> int:
+    """The router holds nothing back from a lone worker, so only the engine can reorder these."""
+    ended: list[int] = []
+
+    async def ask(url: str, number: int, priority: int) -> None:
+        await asyncio.sleep(number * _SECONDS_APART)
+        params = {"max_new_tokens": 8 if number else _BLOCKING_TOKENS, "ignore_eos": True}
+        body = generate(params) | {"priority": priority}
+        async with session.post(url + "/generate", json=body) as response:
+            response.raise_for_status()
+            await response.read()
+        ended.append(priority)
+
+    async with serving(session, setup, way, _PRIORITY_FLAGS) as urls:
+        await ask(urls.router, 1, 0)  # The first request is slower than the rest.
+        ended.clear()
+        await asyncio.gather(*(ask(urls.router, *each) for each in enumerate((0, *_PRIORITIES))))
+    is_right = ended == [0, *sorted(_PRIORITIES, reverse=True)]
+    verdict = "as it should" if is_right else "which is wrong"
+    print(f"{way}, priority: the requests ended in the order {ended}, {verdict}", flush=True)
+    return int(not is_right)
