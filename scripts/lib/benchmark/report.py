@@ -213,8 +213,8 @@ def capacity_sentence(row: Row) -> str:
     streams = streams_in_one_core(row)
     return (
         f"On {row.title}, Tokenway takes {cpu_per_unit(row.runs[TOKENWAY])} a token, each "
-        f"stream's start included. At {TOKENS_PER_SECOND} tokens/s each, one core carries "
-        f"{streams} streams, and half of that is {streams / 2:.0f}."
+        f"stream's start included. At {TOKENS_PER_SECOND} tokens/s each, half of a core "
+        f"would carry {streams / 2:.0f} streams, which is the most that the next rows offer."
     )
 
 
