@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
@@ -54,6 +55,7 @@ async def _ending_with_status(request_id: str, context: Context) -> AsyncIterato
         logger.info("request %s is cut short on purpose", request_id)
     except SimulatedCrash:
         logger.warning("exiting on purpose during request %s", request_id)
+        time.sleep(0.1)  # gRPC's own threads may not have sent the last message yet.
         os._exit(1)
 
 
