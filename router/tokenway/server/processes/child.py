@@ -1,6 +1,7 @@
 """A serving process: a whole router, on its parent's sockets."""
 
 import asyncio
+import os
 import signal
 import socket
 
@@ -43,11 +44,16 @@ async def _serve(arguments: ChildArguments) -> None:
     from_parent = FromParent(peers, sockets, counter, live)
     pipe = await Pipe.open(socket.socket(fileno=arguments.pipe), bus)
     pipe.closed.add_done_callback(lambda _: signal.raise_signal(signal.SIGINT))
+    parent_id = os.getppid()
     try:
         async with peers.joined(has_peers=True), open_router(config, parent=from_parent) as router:
             signals = _stop_signals()
             bus.send(Started(), parent)
             await serve_until_signalled(router, signals, config)
+            # A killed parent's pipe closes before it is gone, and the store's clean-up asks which.
+            for _ in range(100):
+                if pipe.closed.done() and os.getppid() == parent_id:
+                    await asyncio.sleep(0.01)
     except ConfigError as error:
         bus.send(Started(str(error)), parent)
         await pipe.closed
